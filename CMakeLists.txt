@@ -1,0 +1,49 @@
+cmake_minimum_required(VERSION 3.25)
+project(regard VERSION 0.1.0 LANGUAGES CXX)
+
+set(REGARD_CUDA AUTO CACHE STRING "Build the GPU backends: ON, OFF, or AUTO where nvcc is found")
+option(REGARD_PYTHON "Build the Python module" OFF)
+option(REGARD_TESTS "Build the C++ tests and examples" OFF)
+option(REGARD_WERROR "Treat compiler warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+
+include(GNUInstallDirs)
+include(cmake/cuda.cmake)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+# What every target built from this tree's own sources uses.
+add_library(regard_internal INTERFACE)
+target_include_directories(regard_internal INTERFACE include src)
+target_compile_definitions(regard_internal INTERFACE REGARD_WITH_CUDA=$<BOOL:${REGARD_WITH_CUDA}>)
+target_compile_options(regard_internal INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;$<$<BOOL:${REGARD_WERROR}>:-Werror>>")
+
+add_library(regard SHARED)
+add_library(regard::regard ALIAS regard)
+target_compile_features(regard PUBLIC cxx_std_20)
+target_include_directories(regard PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(regard PRIVATE $<BUILD_INTERFACE:regard_internal> OpenMP::OpenMP_CXX)
+# The static CUDA runtime stays private, so that it cannot meet a framework's copy.
+target_link_options(regard PRIVATE LINKER:--exclude-libs,ALL LINKER:-Bsymbolic-functions)
+add_subdirectory(src)
+
+if(REGARD_PYTHON)
+  add_subdirectory(python)
+endif()
+if(NOT SKBUILD)
+  include(cmake/install.cmake)
+endif()
+if(REGARD_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

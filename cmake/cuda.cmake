@@ -1,0 +1,23 @@
+# Sets REGARD_WITH_CUDA, and enables the language where it is true.
+set(REGARD_WITH_CUDA OFF)
+set(minimum_nvcc 12.8)
+
+if(REGARD_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    set(CMAKE_CUDA_ARCHITECTURES OFF)  # Each source names its own.
+    set(CMAKE_CUDA_STANDARD 20)
+    set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+    enable_language(CUDA)
+    if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL minimum_nvcc)
+      find_package(CUDAToolkit REQUIRED)
+      set(REGARD_WITH_CUDA ON)
+    endif()
+  endif()
+  if(NOT REGARD_WITH_CUDA AND REGARD_CUDA STREQUAL "AUTO")
+    message(WARNING "No nvcc ${minimum_nvcc} or later was found: this build of Regard is CPU-only.")
+  elseif(NOT REGARD_WITH_CUDA)
+    message(FATAL_ERROR "REGARD_CUDA is ${REGARD_CUDA}, but no nvcc ${minimum_nvcc} or later was found.")
+  endif()
+endif()

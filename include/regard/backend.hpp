@@ -1,0 +1,72 @@
+// What a backend implements.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "regard/capabilities.hpp"
+#include "regard/platform.hpp"
+#include "regard/request.hpp"
+#include "regard/selection.hpp"
+
+namespace regard {
+
+/// Where one run happens.
+struct Execution {
+  Stream stream = nullptr;
+  /// Scratch memory on q's device, at any alignment. Runs at the same time each need their own.
+  void* workspace = nullptr;
+  std::size_t workspace_bytes = 0;
+};
+
+/// Made once for a batch and run for every layer, from any thread.
+class Plan {
+ public:
+  virtual ~Plan() = default;
+
+  /// Takes arrays of the planned shapes and dtypes. Never allocates device memory, compiles or,
+  /// without `validate`, synchronises. Lengths are read now, so they may change between runs.
+  void run(const Tensors& tensors, const Execution& execution = {}) const;
+
+  /// The scratch memory that `run` needs.
+  virtual std::size_t workspace_bytes() const { return 0; }
+
+  /// How the backend will go about it, in a few words: its tiles, or its instruction set.
+  virtual std::string describe() const { return {}; }
+
+  const Request& request() const { return request_; }
+  const Selection& selection() const { return selection_; }
+
+ protected:
+  explicit Plan(const Request& request) : request_(request) {}
+
+  /// Receives checked arrays in the four-axis form, `out` not empty, and enough workspace.
+  /// Indices on the host have been checked too.
+  virtual void launch(const Tensors& tensors, const Execution& execution) const = 0;
+
+ private:
+  friend class Registry;
+
+  Request request_;
+  Selection selection_;
+  bool takes_unaligned_ = false;
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual std::string_view name() const = 0;
+  virtual Capabilities capabilities() const { return {}; }
+
+  /// Why it cannot run on this present device, whatever is asked: a missing library, say.
+  virtual std::optional<std::string> unavailable(const DeviceInfo& /*device*/) const { return {}; }
+
+  /// Called only for a request that the capabilities cover. Throws `Declined` to pass it on.
+  virtual std::unique_ptr<Plan> plan(const Request& request, const DeviceInfo& device) const = 0;
+};
+
+}  // namespace regard

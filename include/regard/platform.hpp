@@ -1,0 +1,59 @@
+// A device: its order of backends, its memory and clock, and the operations beside attention.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "regard/capabilities.hpp"
+#include "regard/config.hpp"
+#include "regard/merge.hpp"
+#include "regard/tensor.hpp"
+#include "regard/write_kv.hpp"
+
+namespace regard {
+
+/// Device memory, aligned to at least 64 bytes.
+using Buffer = std::unique_ptr<void, std::function<void(void*)>>;
+
+class Platform {
+ public:
+  virtual ~Platform() = default;
+
+  /// "cpu", "cuda:0" or "cuda:sm100".
+  virtual std::string name() const = 0;
+  virtual const DeviceInfo& info() const = 0;
+
+  /// Backend names, best first.
+  virtual std::vector<std::string> candidates(const Config& config) const = 0;
+
+  // A described device throws `DeviceError` from all that follows.
+
+  /// Throws `std::bad_alloc` when memory runs out.
+  virtual Buffer allocate(std::size_t bytes) const = 0;
+
+  /// Copies between any two of host and device, after the stream's work, and waits.
+  virtual void copy(void* to, const void* from, std::size_t bytes, Stream stream) const = 0;
+
+  /// The seconds that the device spends on what `work` puts on the stream that it is given.
+  virtual double time(const std::function<void(Stream)>& work) const = 0;
+
+  /// Run checked arguments; callers use the free functions of the same names.
+  virtual void write_kv(const CacheWrite& write, Stream stream) const = 0;
+  virtual void merge(const Merge& merge, Stream stream) const = 0;
+};
+
+/// "cpu", "cuda", "cuda:N", or a described GPU such as "cuda:sm100". Platforms live for ever.
+const Platform& platform(std::string_view name);
+const Platform& platform(Device device);
+
+/// The CPU, then each GPU that this build can use.
+std::vector<const Platform*> available_platforms();
+
+/// Whether the GPU backends were compiled in.
+bool built_with_cuda();
+
+}  // namespace regard

@@ -1,0 +1,22 @@
+target_sources(regard PRIVATE
+  attention.cpp
+  backends/reference/backend.cpp
+  core/arguments.cpp
+  core/capabilities.cpp
+  core/config.cpp
+  core/indices.cpp
+  core/merge.cpp
+  core/plan.cpp
+  core/request.cpp
+  core/strides.cpp
+  core/tensor.cpp
+  core/tensors.cpp
+  core/write_kv.cpp
+  platform/cpu.cpp
+  platform/described_gpu.cpp
+  platform/platform.cpp
+  select/registry.cpp
+  select/report.cpp
+)
+add_subdirectory(backends/cpu)
+add_subdirectory(backends/hopper)

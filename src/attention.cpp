@@ -1,0 +1,42 @@
+// The entry points, and the one place that names the built-in backends.
+#include "regard/attention.hpp"
+
+#include "backends/cpu/backend.hpp"
+#include "backends/hopper/backend.hpp"
+#include "backends/reference/backend.hpp"
+#include "core/indices.hpp"
+
+namespace regard {
+
+Registry& Registry::global() {
+  // Never destroyed: other threads may still be selecting when the process exits.
+  static Registry* const registry = [] {
+    auto* built_in = new Registry;
+    built_in->add(hopper::make_backend());
+    built_in->add(cpu::make_backend());
+    built_in->add(reference::make_backend());
+    return built_in;
+  }();
+  return *registry;
+}
+
+Selection select(const Config& config, const Platform& platform, const SelectOptions& options) {
+  return Registry::global().select(config, platform, options);
+}
+
+std::unique_ptr<Plan> plan(const Tensors& tensors, const Options& options, Stream stream) {
+  const Request request = make_request(tensors, options);
+  check_indices(request, stream);
+  return Registry::global().plan(request, platform(tensors.q.device), {.backend = options.backend});
+}
+
+void attention(const Tensors& tensors, const Options& options, Stream stream) {
+  const Platform& device = platform(tensors.q.device);
+  const std::unique_ptr<Plan> planned =
+      Registry::global().plan(make_request(tensors, options), device, {.backend = options.backend});
+  const std::size_t bytes = planned->workspace_bytes();
+  const Buffer workspace = bytes == 0 ? Buffer() : device.allocate(bytes);
+  planned->run(tensors, {stream, workspace.get(), bytes});
+}
+
+}  // namespace regard

@@ -1,0 +1,29 @@
+// Checks of what the index arrays hold.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "regard/platform.hpp"
+#include "regard/request.hpp"
+
+namespace regard {
+
+/// Host copies of device arrays, alive as long as it is.
+class HostMirror {
+ public:
+  explicit HostMirror(Stream stream) : stream_(stream) {}
+
+  /// An array that is on the host, or absent, is returned as it is. Others cost a sync.
+  TensorView of(const TensorView& tensor);
+
+ private:
+  Stream stream_;
+  std::vector<std::vector<std::byte>> copies_;
+};
+
+/// Names the first bad offset, length, block, range or key position. Indices on the host are
+/// always checked; those on a device only with `validate`.
+void check_indices(const Request& request, Stream stream);
+
+}  // namespace regard

@@ -1,0 +1,45 @@
+// Building messages.
+#pragma once
+
+#include <sstream>
+#include <string>
+#include <string_view>
+
+#include "regard/errors.hpp"
+#include "regard/tensor.hpp"
+
+namespace regard {
+
+template <class... Parts>
+std::string concat(const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  return text.str();
+}
+
+template <class Error = InvalidArgument, class... Parts>
+[[noreturn]] void fail(const Parts&... parts) {
+  throw Error(concat(parts...));
+}
+
+/// "a, b, c", each item passed through `show`; "none" for no items.
+template <class Items, class Show>
+std::string join(const Items& items, Show show) {
+  std::ostringstream text;
+  std::string_view separator;
+  for (const auto& item : items) {
+    text << separator << show(item);
+    separator = ", ";
+  }
+  return separator.empty() ? "none" : text.str();
+}
+
+template <class Items>
+std::string join(const Items& items) {
+  return join(items, [](const auto& item) { return item; });
+}
+
+/// "[2, 128, 8, 64]"
+std::string shape_of(const TensorView& tensor);
+
+}  // namespace regard
