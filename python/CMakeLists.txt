@@ -1,0 +1,28 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+if(NOT nanobind_ROOT)
+  execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+    OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+endif()
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS
+  bindings/arrays.cpp
+  bindings/call.cpp
+  bindings/config.cpp
+  bindings/module.cpp
+  bindings/operations.cpp
+  bindings/options.cpp
+  bindings/plan.cpp
+  bindings/selection.cpp
+  bindings/values.cpp
+  bindings/workspace.cpp
+)
+target_link_libraries(_core PRIVATE regard regard_internal)
+target_compile_definitions(_core PRIVATE REGARD_VERSION="${PROJECT_VERSION}")
+set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN")
+
+# Left out of a plain `cmake --install`, which installs the C++ package.
+if(NOT SKBUILD)
+  set(only_on_request EXCLUDE_FROM_ALL)
+endif()
+install(TARGETS _core regard LIBRARY DESTINATION regard COMPONENT python ${only_on_request})

@@ -1,0 +1,142 @@
+#include "call.hpp"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <memory>
+#include <new>
+
+#include "dlpack.hpp"
+#include "regard/platform.hpp"
+#include "values.hpp"
+
+namespace regard::python {
+namespace {
+
+nb::object shape_tuple(const TensorView& view) {
+  nb::object shape = nb::steal(PyTuple_New(view.rank));
+  for (int axis = 0; axis < view.rank; ++axis) {
+    PyTuple_SetItem(shape.ptr(), axis, PyLong_FromLongLong(view.shape[axis]));
+  }
+  return shape;
+}
+
+std::size_t bytes_of(const TensorView& view) {
+  double bytes = size_of(view.dtype);
+  for (int axis = 0; axis < view.rank; ++axis) bytes *= static_cast<double>(view.shape[axis]);
+  if (bytes >= static_cast<double>(std::numeric_limits<std::int64_t>::max()))
+    throw std::bad_alloc();
+  return view.elements() * size_of(view.dtype);
+}
+
+/// A DLPack array that owns its memory, for a library whose allocator is unknown.
+Array allocate_dlpack(std::string_view name, const TensorView& wanted) {
+  const Device device = wanted.device;
+  auto buffer = std::make_unique<Buffer>(
+      platform(device).allocate(std::max<std::size_t>(bytes_of(wanted), 1)));
+  void* data = buffer->get();
+  const nb::capsule owner(buffer.release(),
+                          [](void* held) noexcept { delete static_cast<Buffer*>(held); });
+  std::array<std::size_t, TensorView::kMaxRank> shape{};
+  std::ranges::copy(wanted.shape, shape.begin());
+  nb::ndarray<nb::array_api> exporter(
+      data, wanted.rank, shape.data(), owner, nullptr, dlpack::element(wanted.dtype),
+      device.type == DeviceType::cpu ? nb::device::cpu::value : nb::device::cuda::value,
+      device.index);
+  return {.name = std::string(name),
+          .library = Library::dlpack,
+          .object = nb::cast(exporter),
+          .view = wanted.contiguous_at(data)};
+}
+
+}  // namespace
+
+Call::Call(std::string_view name, nb::handle first)
+    : first_(import_array(name, first, Access::read)) {
+  depend_on(first_);
+  if (first_.library == Library::torch && first_.view.device.type == DeviceType::cuda) {
+    static constinit Imported current_stream(kTorchModule, "current_stream");
+    stream_ = PyLong_AsVoidPtr(current_stream(first_.view.device.index).ptr());
+  }
+}
+
+Array Call::array(std::string_view name, nb::handle object, Access access) {
+  Array taken = import_array(name, object, access, stream_);
+  depend_on(taken);
+  return taken;
+}
+
+Array Call::array_or_list(std::string_view name, nb::handle object, Elements elements,
+                          Access access) {
+  if (!is_list(object)) return array(name, object, access);
+  static constinit Imported from_list("regard._arrays", "from_list");
+  const char* kinds = elements == Elements::indices ? "i"
+                      : elements == Elements::reals ? "f"
+                                                    : "fb";
+  nb::object converted = from_list(to_str(name), object, kinds);
+  if (first_.library == Library::torch && first_.view.device.type == DeviceType::cuda) {
+    static constinit Imported upload(kTorchModule, "upload");
+    converted = upload(to_str(name), converted, first_.object);
+  }
+  return array(name, converted, access);
+}
+
+void Call::depend_on(const Array& array) {
+  if (requires_grad(array)) differentiable_.push_back(array.object);
+}
+
+Array Call::allocate(std::string_view name, const TensorView& shape, bool float32) const {
+  if (first_.library == Library::dlpack) {
+    TensorView wanted = shape;
+    wanted.dtype = float32 ? DType::float32 : first_.view.dtype;
+    wanted.device = first_.view.device;
+    return allocate_dlpack(name, wanted);
+  }
+  nb::object result;
+  if (first_.library == Library::numpy) {
+    static constinit Imported empty("numpy", "empty");
+    result =
+        empty(shape_tuple(shape), float32 ? nb::str("f4") : nb::getattr(first_.object, "dtype"));
+  } else if (float32) {
+    static constinit Imported empty_float32(kTorchModule, "empty_float32");
+    result = empty_float32(first_.object, shape_tuple(shape));
+  } else {
+    static constinit Imported empty(kTorchModule, "empty");
+    result = empty(first_.object, shape_tuple(shape));
+  }
+  return import_array(name, result, Access::write);
+}
+
+nb::object Call::deliver(const Array& result) const {
+  if (result.library == Library::dlpack) {
+    static constinit Imported adopt("regard._arrays", "adopt");
+    return adopt(first_.object, result.object);
+  }
+  forbid_backward(result);
+  return result.object;
+}
+
+void Call::overwrote(const Array& array) const {
+  if (array.library != Library::torch) return;
+  static constinit Imported mark_written(kTorchModule, "mark_written");
+  mark_written(array.object);
+  forbid_backward(array);
+}
+
+void Call::wait_if_foreign(const TensorView& written) const {
+  const bool foreign = first_.library == Library::dlpack && written.device.type != DeviceType::cpu;
+  if (!foreign || written.elements() == 0) return;
+  const nb::gil_scoped_release unlocked;
+  std::byte probe{};
+  platform(written.device).copy(&probe, written.data, 1, stream_);
+}
+
+void Call::forbid_backward(const Array& result) const {
+  if (differentiable_.empty() || result.library != Library::torch) return;
+  static constinit Imported forbid(kTorchModule, "forbid_backward");
+  nb::list inputs;
+  for (const nb::object& input : differentiable_) inputs.append(input);
+  forbid(result.object, inputs);
+}
+
+}  // namespace regard::python

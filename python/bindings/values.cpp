@@ -1,0 +1,93 @@
+#include "values.hpp"
+
+#include <utility>
+
+#include "core/text.hpp"
+#include "regard/backend.hpp"
+
+namespace regard::python {
+namespace {
+
+bool is_flag(nb::handle value) {
+  static constinit Imported numpy_bool("numpy", "bool_");
+  return PyBool_Check(value.ptr()) || value.type().is(*numpy_bool);
+}
+
+std::string shown(nb::handle value) {
+  static constinit Imported brief("reprlib", "repr");
+  return nb::str(brief(value)).c_str();
+}
+
+}  // namespace
+
+void wrong_type(std::string_view name, nb::handle value, std::string_view expected) {
+  PyErr_Clear();
+  fail<InvalidType>(name, " is ", shown(value), " (", nb::inst_name(value).c_str(), "); expected ",
+                    expected);
+}
+
+bool is_list(nb::handle value) { return PyList_Check(value.ptr()) || PyTuple_Check(value.ptr()); }
+
+bool is_number(nb::handle value) {
+  static constinit Imported real("numbers", "Real");
+  return PyFloat_Check(value.ptr()) || (!is_flag(value) && nb::isinstance(value, *real));
+}
+
+bool to_flag(std::string_view name, nb::handle value) {
+  if (!is_flag(value)) wrong_type(name, value, "True or False");
+  return PyObject_IsTrue(value.ptr()) == 1;
+}
+
+std::int64_t to_integer(std::string_view name, nb::handle value) {
+  const nb::object index = is_flag(value) ? nb::object() : nb::steal(PyNumber_Index(value.ptr()));
+  if (!index.is_valid()) wrong_type(name, value, "an integer");
+  int overflow = 0;
+  const std::int64_t number = PyLong_AsLongLongAndOverflow(index.ptr(), &overflow);
+  if (overflow != 0) fail(name, " is ", shown(value), ", which does not fit in 64 bits");
+  return number;
+}
+
+int to_int(std::string_view name, nb::handle value) {
+  const std::int64_t number = to_integer(name, value);
+  if (!std::in_range<int>(number)) fail(name, " is ", number, ", which does not fit in 32 bits");
+  return static_cast<int>(number);
+}
+
+double to_real(std::string_view name, nb::handle value) {
+  if (!is_number(value)) wrong_type(name, value, "a number");
+  const double number = PyFloat_AsDouble(value.ptr());
+  if (PyErr_Occurred() != nullptr) {
+    PyErr_Clear();
+    fail(name, " is ", shown(value), ", which does not fit in a float");
+  }
+  return number;
+}
+
+std::string_view to_text(std::string_view name, nb::handle value) {
+  Py_ssize_t size = 0;
+  const char* text = PyUnicode_AsUTF8AndSize(value.ptr(), &size);
+  if (text == nullptr) wrong_type(name, value, "a string");
+  return {text, static_cast<std::size_t>(size)};
+}
+
+DType to_dtype(std::string_view name, nb::handle value) {
+  static constinit Imported dtype_name("regard._arrays", "dtype_name");
+  const nb::object text = dtype_name(value);
+  if (text.is_none()) wrong_type(name, value, "a dtype's name, or a NumPy or PyTorch dtype");
+  return parse_dtype(to_text(name, text), name);
+}
+
+std::string to_backend(nb::handle value) {
+  if (value.is_none()) return {};
+  return std::string(Registry::global().find(to_text("backend", value)).name());
+}
+
+nb::str to_str(std::string_view text) { return nb::str(text.data(), text.size()); }
+
+nb::handle Imported::operator*() {
+  if (value_ == nullptr)
+    value_ = nb::getattr(nb::module_::import_(module_), attribute_).release().ptr();
+  return value_;
+}
+
+}  // namespace regard::python

@@ -1,0 +1,33 @@
+// Scratch memory for one run of a plan.
+#pragma once
+
+#include <cstddef>
+
+#include "call.hpp"
+#include "regard/backend.hpp"
+
+namespace regard::python {
+
+/// Made and destroyed with the GIL held, which also guards the pool of host buffers.
+class Workspace {
+ public:
+  /// Uses `given`, the caller's array, unless it is None.
+  Workspace(const Call& call, nb::handle given, std::size_t bytes);
+  ~Workspace();
+  Workspace(const Workspace&) = delete;
+  Workspace& operator=(const Workspace&) = delete;
+
+  const Execution& execution() const { return execution_; }
+
+  /// Refuses a caller's workspace that shares memory with `other`.
+  void check_apart_from(const Array& other) const;
+
+ private:
+  Execution execution_;
+  Array given_;
+  nb::object tensor_;
+  Buffer buffer_;
+  bool pooled_ = false;
+};
+
+}  // namespace regard::python

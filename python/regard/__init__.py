@@ -1,0 +1,25 @@
+"""Attention for inference: one call, on the fastest backend that fits."""
+
+from regard._api import attention, backends, merge, plan, platforms, select, write_kv
+from regard._core import Config, Plan, Sizes, __version__
+from regard._options import Options
+from regard._reports import Capabilities, Reason, Selection, Unsupported
+
+__all__ = [
+    "Capabilities",
+    "Config",
+    "Options",
+    "Plan",
+    "Reason",
+    "Selection",
+    "Sizes",
+    "Unsupported",
+    "__version__",
+    "attention",
+    "backends",
+    "merge",
+    "plan",
+    "platforms",
+    "select",
+    "write_kv",
+]

@@ -1,0 +1,139 @@
+"""The public functions: their signatures and documentation. The extension does the work."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+from regard import _core
+from regard._core import Config, Plan
+from regard._options import Array, ArrayOrList, ArrayT, Options
+from regard._reports import Capabilities, Selection
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+@overload
+def attention(
+    q: ArrayT, k: Array, v: Array, *, return_lse: Literal[False] = False, **options: Unpack[Options]
+) -> ArrayT: ...
+@overload
+def attention(
+    q: ArrayT, k: Array, v: Array, *, return_lse: Literal[True], **options: Unpack[Options]
+) -> tuple[ArrayT, ArrayT]: ...
+@overload
+def attention(
+    q: ArrayT, k: Array, v: Array, *, return_lse: bool, **options: Unpack[Options]
+) -> ArrayT | tuple[ArrayT, ArrayT]: ...
+def attention(q: Array, k: Array, v: Array, **options: Any) -> Any:
+    """Compute attention on the best backend for q's device.
+
+    Arrays are taken without a copy, at any strides, and the result is of q's kind. With PyTorch
+    tensors on a GPU, the work goes on the current stream.
+
+    Args:
+        q: `[batch, tokens, heads, size]` (dense) or `[tokens, heads, size]` (ragged).
+        k: Laid out as q, or `[blocks, block_size, kv_heads, size]` with `block_table`.
+        v: Laid out as k; its last axis may differ.
+        **options: Those of `regard.Options`, and `return_lse`.
+
+    Returns:
+        q's shape with v's last axis. With `return_lse=True`, a pair of that and the float32
+        log-sum-exp, which lacks the last axis.
+
+    Raises:
+        TypeError: An option is unknown, or an argument has the wrong type or dtype.
+        ValueError: A shape, an index or a value is wrong.
+        Unsupported: No backend fits, or the forced one does not.
+    """
+    return _core.attention(q, k, v, options)
+
+
+@overload
+def plan(
+    q: ArrayT, k: Array, v: Array, *, return_lse: Literal[False] = False, **options: Unpack[Options]
+) -> Plan[ArrayT]: ...
+@overload
+def plan(
+    q: ArrayT, k: Array, v: Array, *, return_lse: Literal[True], **options: Unpack[Options]
+) -> Plan[tuple[ArrayT, ArrayT]]: ...
+@overload
+def plan(
+    q: ArrayT, k: Array, v: Array, *, return_lse: bool, **options: Unpack[Options]
+) -> Plan[ArrayT | tuple[ArrayT, ArrayT]]: ...
+def plan(q: Array, k: Array, v: Array, **options: Any) -> Plan[Any]:
+    """Check and select once for a batch; call the result for each layer.
+
+    It takes the arguments of `attention`. The plan keeps the option arrays, but not q, k or v,
+    and reads them afresh at every run, so lengths may be changed in place. Planning and running
+    can both be captured in a CUDA graph, and one plan may run on several threads at once.
+    """
+    return _core.plan(q, k, v, options)
+
+
+def write_kv(
+    k: Array,
+    v: Array,
+    k_cache: Array,
+    v_cache: Array,
+    slots: ArrayOrList,
+    *,
+    k_scale: float | ArrayOrList | None = None,
+    v_scale: float | ArrayOrList | None = None,
+    validate: bool = False,
+) -> None:
+    """Write new keys and values into a paged cache.
+
+    Args:
+        k: `[tokens, kv_heads, size]`.
+        v: Likewise.
+        k_cache: `[blocks, block_size, kv_heads, size]`, of k's dtype or fp8.
+        v_cache: Likewise.
+        slots: `[tokens]`: `block * block_size + offset`; -1 skips the token.
+        k_scale: stored = real / scale; a number or `[kv_heads]`.
+        v_scale: Likewise.
+        validate: Check slots that lie on a GPU, at the cost of a sync.
+    """
+    _core.write_kv(k, v, k_cache, v_cache, slots, k_scale, v_scale, validate)
+
+
+def merge(outs: Sequence[ArrayT], lses: Sequence[Array]) -> tuple[ArrayT, ArrayT]:
+    """Join attention over disjoint sets of keys, and return `(out, lse)` over all of them.
+
+    A part whose log-sum-exp is -inf adds nothing.
+    """
+    return _core.merge(outs, lses)
+
+
+def select(
+    config: Config,
+    platform: str | None = None,
+    *,
+    backend: str | None = None,
+    without: Iterable[str] | None = None,
+) -> Selection:
+    """Say which backend would serve `config`, and why not the others.
+
+    Args:
+        config: What the call would ask for.
+        platform: "cpu", "cuda", "cuda:N", or a described GPU such as "cuda:sm100", which need
+            not be present. By default the first GPU, or the CPU if there is none.
+        backend: Force this backend. By default `REGARD_BACKEND` does, or for a vision config
+            `REGARD_VISION_BACKEND`, if it is set.
+        without: Backends and libraries to treat as not installed.
+
+    Raises:
+        Unsupported: No backend fits, or the forced one does not.
+    """
+    return _core.select(config, platform, backend, without)
+
+
+def backends() -> dict[str, Capabilities]:
+    """Return what each known backend declares, whether or not its device is present."""
+    return _core.backends()
+
+
+def platforms() -> list[str]:
+    """Return the present platforms' names: "cpu", then each GPU that this build can use."""
+    return list(_core.platforms())

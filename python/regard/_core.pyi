@@ -1,0 +1,117 @@
+from collections.abc import Iterable, Sequence
+from typing import Any, Final, Generic, TypeVar, final
+
+from regard._options import Array, ArrayOrList, ArrayT, AttnType
+from regard._reports import Capabilities, Selection
+
+_Result_co = TypeVar("_Result_co", covariant=True)
+
+__version__: str
+
+@final
+class Config:
+    """All that selection may look at. A dtype is a name, or a NumPy or PyTorch dtype."""
+
+    head_size: Final[int]
+    value_size: Final[int]
+    num_heads: Final[int]
+    num_kv_heads: Final[int]
+    dtype: Final[str]
+    kv_cache_dtype: Final[str]
+    block_size: Final[int | None]
+    attn_type: Final[AttnType]
+    causal: Final[bool]
+    vision: Final[bool]
+    use_mla: Final[bool]
+    has_sink: Final[bool]
+    use_sparse: Final[bool]
+    use_mm_prefix: Final[bool]
+    has_window: Final[bool]
+    has_softcap: Final[bool]
+    has_alibi: Final[bool]
+    has_mask: Final[bool]
+    has_kv_scale: Final[bool]
+    has_padding: Final[bool]
+    return_lse: Final[bool]
+    batch_invariant: Final[bool]
+    unaligned: Final[bool]
+    def __init__(
+        self,
+        *,
+        head_size: int,
+        value_size: int | None = None,
+        num_heads: int = 1,
+        num_kv_heads: int | None = None,
+        dtype: object = "float16",
+        kv_cache_dtype: object = None,
+        block_size: int | None = None,
+        attn_type: AttnType | None = None,
+        causal: bool | None = None,
+        vision: bool = False,
+        use_mla: bool = False,
+        has_sink: bool = False,
+        use_sparse: bool = False,
+        use_mm_prefix: bool = False,
+        has_window: bool = False,
+        has_softcap: bool = False,
+        has_alibi: bool = False,
+        has_mask: bool = False,
+        has_kv_scale: bool = False,
+        has_padding: bool = False,
+        return_lse: bool = False,
+        batch_invariant: bool = False,
+        unaligned: bool = False,
+    ) -> None: ...
+
+class Sizes:
+    """A set of sizes: test with `in`, and read with `str`."""
+
+    def __contains__(self, size: object) -> bool: ...
+
+class Plan(Generic[_Result_co]):
+    """A backend and schedule for one batch, made by `regard.plan`."""
+
+    def __call__(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        *,
+        out: Array | None = None,
+        workspace: Array | None = None,
+    ) -> _Result_co:
+        """Run on arrays of the planned shapes and dtypes.
+
+        `workspace` is a contiguous array of at least `workspace_bytes` bytes on q's device.
+        Without one, the run finds its own.
+        """
+    @property
+    def backend(self) -> str: ...
+    @property
+    def selection(self) -> Selection: ...
+    @property
+    def config(self) -> Config: ...
+    @property
+    def workspace_bytes(self) -> int: ...
+    @property
+    def description(self) -> str: ...
+
+def attention(q: Array, k: Array, v: Array, options: dict[str, Any]) -> Any: ...
+def plan(q: Array, k: Array, v: Array, options: dict[str, Any]) -> Plan[Any]: ...
+def write_kv(
+    k: Array,
+    v: Array,
+    k_cache: Array,
+    v_cache: Array,
+    slots: ArrayOrList,
+    k_scale: float | ArrayOrList | None,
+    v_scale: float | ArrayOrList | None,
+    validate: bool,
+) -> None: ...
+def merge(outs: Sequence[ArrayT], lses: Sequence[Array]) -> tuple[ArrayT, ArrayT]: ...
+def select(
+    config: Config, platform: str | None, backend: str | None, without: Iterable[str] | None
+) -> Selection: ...
+def backends() -> dict[str, Capabilities]: ...
+def platforms() -> dict[str, str]: ...
+def built_with_cuda() -> bool: ...
