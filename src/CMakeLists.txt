@@ -20,3 +20,4 @@ target_sources(regard PRIVATE
 )
 add_subdirectory(backends/cpu)
 add_subdirectory(backends/hopper)
+add_subdirectory(measure)

@@ -31,4 +31,5 @@ NB_MODULE(_core, module) {
   bind_selection(module);
   bind_plan(module);
   bind_operations(module);
+  bind_measure(module);
 }

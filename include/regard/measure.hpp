@@ -1,0 +1,61 @@
+// Checking and timing the backends on a described batch, with no framework.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "regard/config.hpp"
+#include "regard/platform.hpp"
+#include "regard/request.hpp"
+#include "regard/selection.hpp"
+
+namespace regard {
+
+/// `count` sequences of the same lengths.
+struct SequenceGroup {
+  std::int64_t count = 1;
+  std::int64_t query_length = 0;
+  std::int64_t key_length = query_length;
+};
+
+/// A ragged batch of unit-normal values, causal if it is a decoder's.
+struct Workload {
+  std::vector<SequenceGroup> sequences{};
+  AttnType attn_type = AttnType::encoder;
+  DType dtype = DType::bfloat16;
+  int num_heads = 1;
+  int num_kv_heads = num_heads;
+  int head_size = 0;
+  int value_size = head_size;
+  Window window{};
+  std::optional<int> block_size = std::nullopt;  // Keys are paged, in shuffled blocks.
+  bool fused_qkv = false;                        // q, k and v are views of one projection.
+  bool use_mla = false;                          // v is the leading channels of paged k.
+  bool vision = false;
+};
+
+/// One backend's result.
+struct Measurement {
+  std::string backend{};
+  std::string description{};  // `Plan::describe`
+  double seconds = 0;         // Of one run of a plan made ahead.
+  double operations = 0;      // In that run: less than the workload's if only a part was run.
+  double error = 0;           // |out - reference| / |reference| over the checked rows.
+  int checked_rows = 0;       // A row is one head of one query.
+  bool passed = false;
+};
+
+struct Comparison {
+  Selection selection{};
+  double operations = 0;  // The multiplications and additions of both products, on visible keys.
+  double tolerance = 0;   // The error that the dtype allows.
+  std::vector<Measurement> measurements{};  // The chosen backend, then each other one that fits.
+};
+
+/// A backend that would need much over `max_seconds` for one run gets the workload's leading part.
+/// Throws `Unsupported` if no backend fits.
+Comparison measure(const Workload& workload, const Platform& platform, double max_seconds = 2);
+
+}  // namespace regard

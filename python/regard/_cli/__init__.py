@@ -1,0 +1,38 @@
+"""The `regard` command."""
+
+import argparse
+from collections.abc import Sequence
+
+from rich.console import Console
+
+import regard
+from regard._cli import backends, bench
+
+USAGE_ERROR = 2  # As argparse has it.
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    parser = argparse.ArgumentParser(prog="regard", description=regard.__doc__)
+    parser.add_argument("--version", action="version", version=f"regard {regard.__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, module in (("backends", backends), ("bench", bench)):
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print JSON")
+        command.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+
+    # Reports hold brackets, which rich would otherwise read as markup.
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = max(console.width, 120)
+    try:
+        return int(arguments.run(arguments, console))
+    except (ValueError, RuntimeError) as error:
+        parser.exit(USAGE_ERROR, f"regard: {error}\n")
+    except MemoryError:
+        parser.exit(USAGE_ERROR, "regard: there is not enough memory for this workload\n")
+    except KeyboardInterrupt:
+        return INTERRUPTED

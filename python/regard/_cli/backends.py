@@ -1,0 +1,60 @@
+"""Show what each backend declares, and the platforms that are present."""
+
+import argparse
+import dataclasses
+import json
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+import regard
+from regard import _core
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add nothing: the command has no arguments of its own."""
+
+
+def run(arguments: argparse.Namespace, console: Console) -> int:
+    """Print the capability table."""
+    declared = {name: _plain(found) for name, found in regard.backends().items()}
+    platforms = _core.platforms()
+    if arguments.json:
+        cuda = _core.built_with_cuda()
+        print(json.dumps({"backends": declared, "platforms": platforms, "built_with_cuda": cuda}))
+        return 0
+
+    console.print(_table(declared))
+    for name, product in platforms.items():
+        console.print(f"Platform {name}: {product}")
+    if not _core.built_with_cuda():
+        console.print("This build is CPU-only. For the GPU backends, install with nvcc on PATH.")
+    elif len(platforms) == 1:
+        console.print("This build has the GPU backends, but found no GPU.")
+    return 0
+
+
+def _plain(capabilities: regard.Capabilities) -> dict[str, str | list[str]]:
+    fields = {f.name: getattr(capabilities, f.name) for f in dataclasses.fields(capabilities)}
+    if capabilities.device == "cpu":
+        del fields["compute_capabilities"]
+    return {
+        name: sorted(value) if isinstance(value, frozenset) else str(value)
+        for name, value in fields.items()
+    }
+
+
+def _table(declared: dict[str, dict[str, str | list[str]]]) -> Table:
+    table = Table("", *declared, box=box.SIMPLE_HEAD)
+    for field in dataclasses.fields(regard.Capabilities):
+        if field.name == "features":
+            continue
+        values = [backend.get(field.name, "-") for backend in declared.values()]
+        cells = [value if isinstance(value, str) else ", ".join(value) or "-" for value in values]
+        table.add_row(field.name, *cells)
+    table.add_section()
+    for feature in sorted({name for backend in declared.values() for name in backend["features"]}):
+        marks = ["yes" if feature in backend["features"] else "-" for backend in declared.values()]
+        table.add_row(feature, *marks)
+    return table

@@ -1,0 +1,1 @@
+target_sources(regard PRIVATE accuracy.cpp inputs.cpp measure.cpp workload.cpp)

@@ -1,0 +1,167 @@
+#include "measure/inputs.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+#include <new>
+#include <numeric>
+#include <random>
+
+#include "core/scalar.hpp"
+
+namespace regard::measuring {
+namespace {
+
+constexpr std::size_t kAlignment = 256;
+constexpr std::uint64_t kSeed = 2;
+
+std::int64_t blocks_for(std::int64_t keys, std::int64_t block_size) {
+  return (keys + block_size - 1) / block_size;
+}
+
+void* shifted(void* address, std::uintptr_t bytes) {
+  return reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(address) + bytes);
+}
+
+/// Drawing a gigabyte of normals takes many seconds, so short runs are copied from random places
+/// in a pool. Runs have a prime length, and so do not line up with rows.
+void fill_normal(std::byte* begin, std::byte* end, DType dtype) {
+  constexpr std::size_t kPool = std::size_t{1} << 18U;
+  constexpr std::size_t kRun = 251;
+  const std::size_t size = size_of(dtype);
+  std::mt19937_64 random(kSeed);
+  std::normal_distribution<double> normal;
+  std::vector<std::byte> pool((kPool + kRun) * size);
+  for (std::size_t at = 0; at < pool.size(); at += size)
+    store_real(&pool[at], dtype, normal(random));
+  while (begin != end) {
+    const std::size_t bytes = std::min<std::size_t>(kRun * size, end - begin);
+    begin = std::copy_n(&pool[random() % kPool * size], bytes, begin);
+  }
+}
+
+void store_index(std::byte* address, std::int64_t index) {
+  store_as(address, static_cast<std::int32_t>(index));
+}
+
+}  // namespace
+
+InputLayout::InputLayout(const Workload& workload) : workload_(workload) {
+  std::int64_t queries = 0;
+  std::int64_t keys = 0;
+  std::int64_t blocks = 0;
+  std::int64_t most_queries = 0;
+  std::int64_t most_keys = 0;
+  const std::int64_t block_size = workload.block_size.value_or(1);
+  for (const auto& [count, query_length, key_length] : workload.sequences) {
+    sequences_.insert(sequences_.end(), count, {1, query_length, key_length});
+    queries += count * query_length;
+    keys += count * key_length;
+    blocks += count * blocks_for(key_length, block_size);
+    most_queries = std::max(most_queries, query_length);
+    most_keys = std::max(most_keys, key_length);
+  }
+
+  auto& [tensors, options] = offsets_;
+  const std::int64_t batch = std::ssize(sequences_);
+  options = {.cu_seqlens_q = reserve(DType::int32, {batch + 1}),
+             .attn_type = workload.attn_type,
+             .window = workload.window,
+             .max_seqlen_q = most_queries,
+             .max_seqlen_k = most_keys,
+             .vision = workload.vision};
+  if (workload.block_size) {
+    options.seq_lens = reserve(DType::int32, {batch});
+    options.block_table = reserve(DType::int32, {batch, blocks_for(most_keys, block_size)});
+  } else if (!workload.fused_qkv) {
+    options.cu_seqlens_k = reserve(DType::int32, {batch + 1});
+  }
+
+  const auto reserve_cache = [&](int size) {
+    return workload.block_size
+               ? reserve(workload.dtype, {blocks, block_size, workload.num_kv_heads, size})
+               : reserve(workload.dtype, {keys, workload.num_kv_heads, size});
+  };
+  if (workload.fused_qkv) {
+    reserve_fused(queries);
+  } else {
+    tensors.q = reserve(workload.dtype, {queries, workload.num_heads, workload.head_size});
+    tensors.k = reserve_cache(workload.head_size);
+    tensors.v = workload.use_mla ? tensors.k : reserve_cache(workload.value_size);
+    tensors.v.shape[tensors.v.rank - 1] = workload.value_size;
+  }
+  tensors.out = reserve(workload.dtype, {queries, workload.num_heads, workload.value_size});
+}
+
+TensorView InputLayout::reserve(DType dtype, std::initializer_list<std::int64_t> shape) {
+  constexpr double kMostBytes = 0x1p56;  // Beyond any address space, and far from overflow.
+  if (std::accumulate(shape.begin(), shape.end(), 1.0 * size_of(dtype), std::multiplies<double>()) >
+      kMostBytes) {
+    throw std::bad_alloc();
+  }
+  const TensorView view = TensorView::contiguous(shifted(nullptr, bytes_), dtype, shape);
+  bytes_ += (view.elements() * size_of(dtype) + kAlignment - 1) / kAlignment * kAlignment;
+  return view;
+}
+
+void InputLayout::reserve_fused(std::int64_t tokens) {
+  const std::int64_t heads = workload_.num_heads;
+  const std::int64_t kv_heads = workload_.num_kv_heads;
+  const std::int64_t size = workload_.head_size;
+  const std::int64_t width = (heads + kv_heads) * size + kv_heads * workload_.value_size;
+  void* next = reserve(workload_.dtype, {tokens, width}).data;
+  const auto columns = [&](std::int64_t count, std::int64_t channels) {
+    TensorView view = TensorView::contiguous(next, workload_.dtype, {tokens, count, channels});
+    view.strides[0] = width;
+    next = shifted(next, count * channels * size_of(workload_.dtype));
+    return view;
+  };
+  offsets_.tensors.q = columns(heads, size);
+  offsets_.tensors.k = columns(kv_heads, size);
+  offsets_.tensors.v = columns(kv_heads, workload_.value_size);
+}
+
+Arguments InputLayout::at(void* base, Device device) const {
+  Arguments arguments = offsets_;
+  auto& [tensors, options] = arguments;
+  for (TensorView* view : {&tensors.q, &tensors.k, &tensors.v, &tensors.out, &options.cu_seqlens_q,
+                           &options.cu_seqlens_k, &options.seq_lens, &options.block_table}) {
+    if (!*view) continue;
+    view->data = shifted(view->data, reinterpret_cast<std::uintptr_t>(base));
+    view->device = device;
+  }
+  return arguments;
+}
+
+void InputLayout::fill(void* host_base) const {
+  constexpr int kNanByte = 0xff;  // In every float dtype.
+  const auto [tensors, options] = at(host_base, {});
+  std::memset(host_base, 0, tensors.q.at(0) - static_cast<std::byte*>(host_base));
+  fill_indices(options);
+  fill_normal(tensors.q.at(0), tensors.out.at(0), workload_.dtype);
+  std::memset(tensors.out.data, kNanByte, tensors.out.elements() * size_of(workload_.dtype));
+}
+
+void InputLayout::fill_indices(const Options& options) const {
+  std::vector<std::int32_t> free_blocks(options.block_table ? offsets_.tensors.k.shape[0] : 0);
+  std::iota(free_blocks.begin(), free_blocks.end(), 0);
+  std::ranges::shuffle(free_blocks, std::mt19937_64(kSeed));
+  std::int64_t queries = 0;
+  std::int64_t keys = 0;
+  for (std::int64_t index = 0; index < std::ssize(sequences_); ++index) {
+    const SequenceGroup& sequence = sequences_[index];
+    queries += sequence.query_length;
+    keys += sequence.key_length;
+    store_index(options.cu_seqlens_q.at(index + 1), queries);
+    if (options.cu_seqlens_k) store_index(options.cu_seqlens_k.at(index + 1), keys);
+    if (!workload_.block_size) continue;
+    store_index(options.seq_lens.at(index), sequence.key_length);
+    const std::int64_t blocks = blocks_for(sequence.key_length, *workload_.block_size);
+    for (std::int64_t block = 0; block < blocks; ++block) {
+      store_index(options.block_table.at(index, block), free_blocks.back());
+      free_blocks.pop_back();
+    }
+  }
+}
+
+}  // namespace regard::measuring

@@ -1,0 +1,102 @@
+#include "measure/workload.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "core/text.hpp"
+
+namespace regard::measuring {
+namespace {
+
+double query_operations(const Workload& workload, const SequenceGroup& group, std::int64_t index) {
+  const auto keys = static_cast<double>(visible_keys(workload, group, index).length);
+  return 2 * keys * workload.num_heads * (workload.head_size + workload.value_size);
+}
+
+double sequence_operations(const Workload& workload, const SequenceGroup& group) {
+  double sum = 0;
+  for (std::int64_t index = 0; index < group.query_length; ++index) {
+    sum += query_operations(workload, group, index);
+  }
+  return sum;
+}
+
+}  // namespace
+
+void check(const Workload& workload) {
+  validate({.head_size = workload.head_size,
+            .value_size = workload.value_size,
+            .num_heads = workload.num_heads,
+            .num_kv_heads = workload.num_kv_heads,
+            .dtype = workload.dtype,
+            .block_size = workload.block_size});
+  if (workload.sequences.empty()) fail("sequences is empty");
+  double tokens = 0;
+  for (const auto& [count, queries, keys] : workload.sequences) {
+    if (count < 1 || queries < 1 || keys < 1) {
+      fail("sequences holds [", count, ", ", queries, ", ", keys, "]; each must be at least 1");
+    }
+    if (workload.fused_qkv && queries != keys) {
+      fail("fused_qkv is set, but a sequence has ", queries, " queries and ", keys, " keys");
+    }
+    tokens += static_cast<double>(count) * static_cast<double>(std::max(queries, keys));
+  }
+  if (tokens > std::numeric_limits<std::int32_t>::max()) {
+    fail("sequences holds ", tokens, " tokens, which is over 2^31 - 1");
+  }
+  if (workload.fused_qkv && workload.block_size) fail("fused_qkv is set, but the keys are paged");
+  if (workload.use_mla && (!workload.block_size || workload.value_size >= workload.head_size)) {
+    fail("use_mla is set, which needs a block_size and a value_size under head_size");
+  }
+}
+
+Span visible_keys(const Workload& workload, const SequenceGroup& group, std::int64_t index) {
+  const std::int64_t position = group.key_length - group.query_length + index;
+  const auto reach = [&](std::int64_t side) {
+    const std::int64_t all = group.key_length + group.query_length;
+    return side == Window::kUnbounded ? all : std::min(side, all);
+  };
+  const bool causal = workload.attn_type == AttnType::decoder;
+  const std::int64_t first = std::max<std::int64_t>(position - reach(workload.window.left), 0);
+  const std::int64_t last =
+      std::min(position + (causal ? 0 : reach(workload.window.right)), group.key_length - 1);
+  return {first, std::max<std::int64_t>(last - first + 1, 0)};
+}
+
+double operations(const Workload& workload) {
+  double sum = 0;
+  for (const SequenceGroup& group : workload.sequences) {
+    sum += static_cast<double>(group.count) * sequence_operations(workload, group);
+  }
+  return sum;
+}
+
+Workload leading_part(const Workload& workload, double budget) {
+  if (budget >= operations(workload)) return workload;
+  Workload part = workload;
+  part.sequences.clear();
+  for (const SequenceGroup& group : workload.sequences) {
+    const double each = sequence_operations(workload, group);
+    const double whole = std::min(static_cast<double>(group.count), std::floor(budget / each));
+    if (whole >= 1) {
+      part.sequences.push_back(
+          {static_cast<std::int64_t>(whole), group.query_length, group.key_length});
+      budget -= whole * each;
+    }
+    if (whole == static_cast<double>(group.count)) continue;
+
+    std::int64_t queries = 0;
+    while (budget > 0 && queries < group.query_length) {
+      budget -= query_operations(workload, group, group.query_length - ++queries);
+    }
+    if (queries != 0) {
+      part.sequences.push_back({1, queries, group.key_length});
+      part.fused_qkv = workload.fused_qkv && queries == group.query_length;
+    }
+    break;
+  }
+  return part;
+}
+
+}  // namespace regard::measuring
