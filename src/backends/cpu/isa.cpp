@@ -1,0 +1,62 @@
+#include "backends/cpu/isa.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <vector>
+
+#include "core/text.hpp"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+namespace regard::cpu {
+namespace {
+
+#ifdef __x86_64__
+/// Older versions of Clang cannot ask `__builtin_cpu_supports` about it.
+bool has_f16c() {
+  unsigned eax = 0;
+  unsigned ebx = 0;
+  unsigned ecx = 0;
+  unsigned edx = 0;
+  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
+}
+#endif
+
+/// Best first.
+std::vector<Isa> compiled_isas() {
+  std::vector<Isa> isas;
+#ifdef __x86_64__
+  const bool has_avx2 =
+      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c();
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
+                          __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  const bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16");
+  isas = {{"avx512_bf16", &avx512_bf16::kKernels, has_bf16},
+          {"avx512", &avx512::kKernels, has_avx512},
+          {"avx2", &avx2::kKernels, has_avx2}};
+#endif
+  isas.push_back({"portable", &portable::kKernels, true});
+  return isas;
+}
+
+}  // namespace
+
+const Isa& choose_isa() {
+  static const std::vector<Isa> isas = compiled_isas();
+  const char* forced = std::getenv("REGARD_CPU_ISA");  // NOLINT(concurrency-mt-unsafe)
+  if (forced == nullptr || *forced == '\0') return *std::ranges::find_if(isas, &Isa::supported);
+
+  const auto named = std::ranges::find(isas, std::string_view(forced), &Isa::name);
+  if (named != isas.end() && named->supported) return *named;
+  std::vector<std::string_view> offered;
+  for (const Isa& isa : isas) {
+    if (isa.supported) offered.push_back(isa.name);
+  }
+  fail("REGARD_CPU_ISA is '", forced, "', which ",
+       named == isas.end() ? "is unknown" : "this processor lacks", "; it can be ", join(offered));
+}
+
+}  // namespace regard::cpu

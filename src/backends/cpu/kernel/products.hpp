@@ -1,0 +1,118 @@
+// The two matrix products of the tiled kernel, on packed operands.
+//
+// A panel's rows lie across the lanes, so both products have one form: each word of a tile is
+// broadcast against a line of the panel.
+//
+//   scores[key][row]   = sum over channels of  keys[key][channel]   × queries[channel][row]
+//   sums[channel][row] = sum over keys of      values[key][channel] × weights[key][row]
+//
+// Keys and values are never transposed, and no head size is padded.
+#pragma once
+
+#include "backends/cpu/kernel/tiles.hpp"
+
+namespace regard::cpu::REGARD_ISA {
+
+/// Products of float32 words. Another instruction supplies these members for its own packing.
+struct FloatProducts {
+  /// Terms of a sum that one 32-bit word holds.
+  static constexpr int kDepth = 1;
+
+  static bool serves(const Config& /*config*/) { return true; }
+
+  /// Packs a row of q.
+  static void pack_row(DType dtype, const std::byte* from, std::ptrdiff_t stride, int size,
+                       float* to) {
+    read_row(dtype, from, stride, size, to);
+  }
+
+  static void pack_keys(const TileRows& rows, int count, float* to, std::ptrdiff_t pitch) {
+    read_rows(rows, count, to, pitch);
+  }
+
+  static void pack_values(const TileRows& rows, int count, float* to, std::ptrdiff_t pitch) {
+    read_rows(rows, count, to, pitch);
+  }
+
+  /// Packs `weights[key][row]` in place.
+  static void pack_weights(float* /*weights*/, int /*keys*/, int /*rows*/) {}
+
+  static Floats accumulate(Floats sum, Floats a, Floats b) { return multiply_add(a, b, sum); }
+
+  /// `a`, with zero for each term whose weight is zero.
+  static Floats where_weighted(Floats a, Floats weights) { return weights == 0 ? Floats{} : a; }
+};
+
+/// Lines of the result that stay in registers, at two vectors a line.
+inline constexpr int kBlockLines = kRegisters == 32 ? 8 : 6;
+
+/// The broadcast operand: word `step` of line `line`.
+struct Operand {
+  const float* data;
+  std::ptrdiff_t line_pitch;
+  std::ptrdiff_t step_pitch;
+};
+
+template <class Products, bool kSkipUnweighted, int kLines, int kWidth>
+[[gnu::always_inline]] inline void multiply_block(Operand tile, const float* panel, int steps,
+                                                  Floats (&block)[kLines][kWidth]) {
+  REGARD_UNROLL
+  for (int i = 0; i < kLines * kWidth; ++i) block[i / kWidth][i % kWidth] = Floats{};
+  const float* words = tile.data;
+  const float* const end = panel + steps * kWidth * kLanes;
+  REGARD_PRAGMA(GCC unroll 2)
+  do {
+    Floats line[kWidth];
+    REGARD_UNROLL
+    for (int w = 0; w < kWidth; ++w) line[w] = load(panel + w * kLanes);
+    REGARD_UNROLL
+    for (int i = 0; i < kLines; ++i) {
+      const auto word = bits_as<Floats>(load<std::uint32_t>(words + i * tile.line_pitch) + Words{});
+      REGARD_UNROLL
+      for (int w = 0; w < kWidth; ++w) {
+        const Floats factor = kSkipUnweighted ? Products::where_weighted(word, line[w]) : word;
+        block[i][w] = Products::accumulate(block[i][w], factor, line[w]);
+      }
+    }
+    words += tile.step_pitch;
+    panel += kWidth * kLanes;
+  } while (panel != end);
+}
+
+/// scores = keys × queries × scale
+template <class Products, int kWidth, int kLines>
+[[gnu::noinline]] void score_block(const float* keys, std::ptrdiff_t pitch, const float* queries,
+                                   int steps, float scale, float* scores) {
+  Floats block[kLines][kWidth];
+  multiply_block<Products, false>({keys, pitch, 1}, queries, steps, block);
+  REGARD_UNROLL
+  for (int i = 0; i < kLines * kWidth; ++i) {
+    store(scores + i * kLanes, block[i / kWidth][i % kWidth] * scale);
+  }
+}
+
+/// sums = sums × rescale + values × weights. A tile is summed apart first, which keeps long sums
+/// accurate. A hidden key's weight is 0, but 0 × NaN is NaN: so if `hides_keys` and a NaN appears,
+/// the block is done again without the terms of no weight.
+template <class Products, int kWidth, int kLines, bool kSkipUnweighted = false>
+[[gnu::noinline]] void value_block(const float* values, std::ptrdiff_t pitch, const float* weights,
+                                   int steps, const Floats* rescale, bool hides_keys, float* sums) {
+  Floats block[kLines][kWidth];
+  multiply_block<Products, kSkipUnweighted>({values, 1, pitch}, weights, steps, block);
+  if (!kSkipUnweighted && hides_keys) {
+    Floats probe{};
+    REGARD_UNROLL
+    for (int i = 0; i < kLines * kWidth; ++i) probe += block[i / kWidth][i % kWidth];
+    if (any(is_nan(probe))) {
+      return value_block<Products, kWidth, kLines, true>(values, pitch, weights, steps, rescale,
+                                                         hides_keys, sums);
+    }
+  }
+  REGARD_UNROLL
+  for (int i = 0; i < kLines * kWidth; ++i) {
+    float* sum = sums + i * kLanes;
+    store(sum, multiply_add(load(sum), rescale[i % kWidth], block[i / kWidth][i % kWidth]));
+  }
+}
+
+}  // namespace regard::cpu::REGARD_ISA
