@@ -35,7 +35,8 @@ def test_an_unknown_row_lists_the_known_ones(gpu):
 
 def test_records_apply_to_the_standard_rows_on_an_h100_only(gpu):
     records = gpu.h100_records("NVIDIA H100 80GB HBM3")
-    assert set(records) == set(gpu.load_workloads(gpu.WORKLOADS, []))
+    groups = ["vision", "encoder", "prefill", "decode", "mla"]
+    assert set(records) == set(gpu.load_workloads(gpu.WORKLOADS, groups))
     assert not set(records) & set(gpu.load_workloads(BENCH / "neighbours.json", []))
     assert gpu.h100_records("NVIDIA H200") == {}
 
