@@ -150,7 +150,10 @@ bool read_torch_directly(Array& array, Access access) {
     return false;
   }
   read_dltensor(array, tensor, access);
-  return true;
+  // A view of storage that was freed, as offloading does, has its bare offset for an address.
+  static const nb::handle storage_offset = interned("storage_offset");
+  const auto offset = nb::cast<std::uintptr_t>(array.object.attr(storage_offset)());
+  return reinterpret_cast<std::uintptr_t>(array.view.data) != offset * size_of(array.view.dtype);
 }
 
 /// Slower, but works in every release, and says what is wrong with a tensor that has no memory.

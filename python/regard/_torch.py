@@ -41,10 +41,10 @@ def describe(name: str, tensor: Tensor) -> tuple[int, int, tuple[int, ...], tupl
     if tensor.device.type not in ("cpu", "cuda"):
         raise ValueError(f"{name} is on {tensor.device}; Regard runs on the CPU and on CUDA GPUs")
     try:
-        address = tensor.data_ptr()
+        address, storage = tensor.data_ptr(), tensor.untyped_storage().data_ptr()
     except RuntimeError:
-        address = 0
-    if address == 0 and tensor.numel() != 0:
+        address = storage = 0
+    if storage == 0 and tensor.numel() != 0:
         raise TypeError(f"{name} is a {type(tensor).__name__} with no memory of its own")
     return address, tensor.get_device(), tuple(tensor.shape), tensor.stride()
 

@@ -1,0 +1,57 @@
+# Everything goes into .venv and build/. `make demo REGARD_CUDA=OFF` skips the GPU backends.
+PYTHON ?= python3
+REGARD_CUDA ?= AUTO
+REGARD_WERROR ?= OFF
+
+BIN := $(CURDIR)/.venv/bin
+BUILD := build/python
+DEV_EXTRAS := [test,lint]
+export PATH := $(BIN):$(PATH)
+
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+CXX_SOURCES = $(shell find examples include python src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+
+# Without isolation the build folder stays valid, so all targets share one compile of the library.
+# The arguments are the extras, and whether to build the C++ tests.
+install_package = $(PIP) install --quiet --no-build-isolation -Cbuild-dir=$(BUILD) \
+	-Ccmake.define.REGARD_CUDA=$(REGARD_CUDA) -Ccmake.define.REGARD_WERROR=$(REGARD_WERROR) \
+	-Ccmake.define.REGARD_TESTS=$(2) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON '.$(1)'
+
+.PHONY: demo install install-dev test lint format clean
+.NOTPARALLEL:
+
+demo: install
+	@$(BIN)/regard bench qwen3vl-small
+	@$(BIN)/regard backends | grep '^This build' || true
+
+install: .venv/ready
+	@echo 'Building Regard; the first build takes some minutes.'
+	@$(call install_package,,OFF)
+
+install-dev: .venv/ready
+	@echo 'Building Regard and its tests, and installing PyTorch, transformers and the linters.'
+	@$(call install_package,$(DEV_EXTRAS),ON)
+
+test: install-dev
+	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	$(BIN)/python -m pytest
+
+lint: install-dev
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	@$(BIN)/python .ci/tidy.py $(BUILD) $(filter %.cpp %.cu,$(CXX_SOURCES))
+
+format: install-dev
+	@$(BIN)/clang-format -i $(CXX_SOURCES)
+	$(BIN)/ruff check --select I --fix
+	$(BIN)/ruff format
+
+clean:
+	rm -rf .venv build dist
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(PIP) install --quiet 'pip>=23.1' 'scikit-build-core>=1.0' 'nanobind>=3.1,<4' 'cmake>=3.25' ninja
+	@touch $@

@@ -1,0 +1,150 @@
+"""The `regard` command. Times are checked for sense, never for speed."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+
+import pytest
+
+import regard
+from regard import _core
+from regard._cli import main
+from regard._workloads import Workload, named_workloads
+
+QUICK = ["--max-seconds", "0.02"]
+
+
+def run_json(capsys, *arguments):
+    status = main([*arguments, "--json"])
+    return status, json.loads(capsys.readouterr().out)
+
+
+def test_backends_shows_the_declarations(capsys):
+    assert main(["backends"]) == 0
+    text = capsys.readouterr().out
+    rows = {words[0]: words[1:] for words in map(str.split, text.splitlines()) if words}
+    declared = regard.backends().values()
+    for feature in regard.backends()["reference"].features:
+        assert rows[feature] == ["yes" if feature in one.features else "-" for one in declared]
+    assert "Platform cpu" in text
+    assert ("CPU-only" in text) != _core.built_with_cuda()
+
+
+def test_backends_as_json(capsys):
+    status, found = run_json(capsys, "backends")
+    assert (status, list(found["platforms"])) == (0, regard.platforms())
+    assert list(found["backends"]) == list(regard.backends())
+    assert found["backends"]["reference"]["head_sizes"] == "1 to 576"
+
+
+def test_list(capsys):
+    assert main(["bench", "--list"]) == 0
+    assert set(named_workloads()) <= set(capsys.readouterr().out.split())
+    _, rows = run_json(capsys, "bench", "--list")
+    assert [row["name"] for row in rows] == list(named_workloads())
+
+
+def test_the_demo_needs_no_torch():
+    code = "import sys, runpy; sys.modules['torch'] = None; runpy.run_module('regard')"
+    command = [sys.executable, "-c", code, "bench", "qwen3vl-small", *QUICK]
+    text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    for words in ("16 heads of 72, fused QKV", "Choice: ", "vision=True", "FLOP/s", "Check passed"):
+        assert words in text
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-5), ("float16", 1e-3)])
+def test_bench_measures_each_backend_that_fits(capsys, dtype, bound):
+    status, found = run_json(
+        capsys, "bench", "bert-small", "--platform=cpu", "--dtype", dtype, *QUICK
+    )
+    assert (status, found["backend"], found["dtype"], found["tolerance"]) == (
+        0,
+        "cpu",
+        dtype,
+        bound,
+    )
+    assert [one["backend"] for one in found["measurements"]] == ["cpu", "reference"]
+    assert found["operations"] == 4 * 12 * 64 * (128**2 + 2 * 37**2 + 90**2 + 4 * 19**2)
+    for one in found["measurements"]:
+        assert bound / 1000 < one["error"] < bound
+        assert one["seconds"] > 0
+
+
+def test_a_slow_backend_runs_a_stated_part(capsys, monkeypatch):
+    monkeypatch.setenv("REGARD_VISION_BACKEND", "reference")
+    arguments = ["bench", "qwen3vl-1-image", "--platform", "cpu", "--max-seconds", "1e-9"]
+    _, found = run_json(capsys, *arguments)
+    (only,) = found["measurements"]
+    assert only["operations"] == 2 * (4 * 16 * 72 * 4096)  # Two queries.
+    assert main(arguments) == 0
+    text = capsys.readouterr().out
+    assert "0.0488%" in text
+    assert "forced by REGARD_VISION_BACKEND" in text
+
+
+@pytest.mark.parametrize(
+    ("traits", "visible_pairs"),
+    [
+        ({"type": "encoder", "seqs": [[2, 5, 5], [1, 3, 3]], "fused_qkv": True}, 59),
+        ({"type": "encoder", "seqs": [[1, 5, 5]], "window": [1, 2]}, 3 + 4 + 4 + 3 + 2),
+        ({"type": "encoder_decoder", "seqs": [[2, 1, 7], [1, 2, 3]], "block_size": 3}, 20),
+        ({"type": "decoder", "seqs": [[1, 2, 5], [1, 4, 2]]}, 4 + 5 + 1 + 2),
+        ({"type": "decoder", "seqs": [[1, 4, 4]], "window": [1, 0], "value_size": 8}, 7),
+        (
+            {"type": "decoder", "seqs": [[3, 1, 9]], "block_size": 4, "value_size": 8, "mla": True},
+            27,
+        ),
+    ],
+)
+def test_every_kind_of_workload_is_counted_and_checked(traits, visible_pairs):
+    workload = Workload(name="", group="", heads=4, kv_heads=2, head_size=16, **traits)
+    found = _core.measure(workload, "float32", "cpu", 1)
+    assert found.operations == 2 * 4 * (16 + traits.get("value_size", 16)) * visible_pairs
+    assert found.selection.config.use_mla == workload.mla
+    rows = 4 * sum(count * queries for count, queries, _ in workload.seqs)
+    for one in found.measurements:
+        assert (one.passed, one.operations, one.checked_rows) == (True, found.operations, rows)
+
+
+def test_bench_on_a_gpu(capsys):
+    if len(regard.platforms()) == 1:
+        pytest.skip("no GPU is present, or Regard was built without CUDA")
+    status, found = run_json(capsys, "bench", "qwen3vl-small")
+    assert (status, found["passed"]) == (0, True)
+    assert (found["platform"] == "cuda:0") != ("cuda:0" in found["passed_over"])
+
+
+def test_a_failed_check_is_the_exit_status(capsys, monkeypatch):
+    measure = _core.measure
+
+    def spoilt(*arguments):
+        found = measure(*arguments)
+        wrong = dataclasses.replace(found.measurements[0], error=float("nan"), passed=False)
+        return dataclasses.replace(found, measurements=[wrong])
+
+    monkeypatch.setattr(_core, "measure", spoilt)
+    arguments = ["bench", "bert-small", "--platform", "cpu", *QUICK]
+    assert main(arguments) == 1
+    assert "FAILED for cpu" in capsys.readouterr().out
+    status, found = run_json(capsys, *arguments)
+    assert (status, found["passed"], found["measurements"][0]["error"]) == (1, False, None)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], "COMMAND"),
+        (["bench"], "WORKLOAD"),
+        (["bench", "bert"], "workload is 'bert'; known workloads: qwen3vl-1-image"),
+        (["bench", "bert-small", "--dtype", "int8"], "'int8'"),
+        (["bench", "bert-small", "--platform", "tpu"], "platform is 'tpu'"),
+        (["bench", "bert-small", "--platform", "cuda:sm90"], "only a description"),
+        (["bench", "bert-small", "--max-seconds", "0"], "max_seconds is 0"),
+    ],
+)
+def test_bad_arguments(capsys, arguments, words):
+    with pytest.raises(SystemExit) as stop:
+        main(arguments)
+    assert stop.value.code == 2
+    assert words in capsys.readouterr().err
