@@ -1,0 +1,27 @@
+add_test(NAME example_builds_against_the_installed_package
+  COMMAND ${CMAKE_COMMAND}
+    -DBUILD=${PROJECT_BINARY_DIR}
+    -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/cpp
+    -DSCRATCH=${CMAKE_CURRENT_BINARY_DIR}/installed_package
+    -DCONFIG=$<CONFIG>
+    -DCOMPILER=${CMAKE_CXX_COMPILER}
+    "-DFLAGS=${CMAKE_CXX_FLAGS}"
+    "-DGENERATOR=${CMAKE_GENERATOR}"
+    -DMAKE_PROGRAM=${CMAKE_MAKE_PROGRAM}
+    -P ${CMAKE_CURRENT_SOURCE_DIR}/installed_package.cmake)
+
+find_package(GTest)
+if(NOT GTest_FOUND)
+  set(why "GoogleTest was not found; install it (libgtest-dev on Debian) or set GTest_ROOT")
+  message(WARNING "The C++ unit tests are skipped: ${why}.")
+  add_test(NAME unit_tests_need_googletest COMMAND ${CMAKE_COMMAND} -E echo "${why}")
+  set_tests_properties(unit_tests_need_googletest PROPERTIES SKIP_REGULAR_EXPRESSION "not found")
+  return()
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
+add_executable(regard_tests ${sources})
+target_link_libraries(regard_tests PRIVATE regard regard_internal GTest::gtest_main)
+
+include(GoogleTest)
+gtest_discover_tests(regard_tests DISCOVERY_MODE PRE_TEST)

@@ -1,0 +1,17 @@
+# Installs the C++ package to a fresh prefix, then builds the example against it and runs it.
+file(REMOVE_RECURSE ${SCRATCH})
+execute_process(
+  COMMAND ${CMAKE_COMMAND} --install ${BUILD} --config ${CONFIG} --prefix ${SCRATCH}/prefix
+    --component Unspecified
+  COMMAND_ERROR_IS_FATAL ANY)
+execute_process(
+  COMMAND ${CMAKE_CTEST_COMMAND} --build-config ${CONFIG}
+    --build-and-test ${EXAMPLE} ${SCRATCH}/build
+    --build-generator ${GENERATOR} --build-makeprogram ${MAKE_PROGRAM}
+    --build-options -DCMAKE_PREFIX_PATH=${SCRATCH}/prefix -DCMAKE_CXX_COMPILER=${COMPILER}
+      "-DCMAKE_CXX_FLAGS=${FLAGS}"
+      # A Regard that is installed elsewhere must not stand in for this one.
+      -DCMAKE_FIND_ROOT_PATH=${SCRATCH}/prefix -DCMAKE_FIND_ROOT_PATH_MODE_PACKAGE=ONLY
+    --test-command ragged_attention
+  COMMAND_ERROR_IS_FATAL ANY)
+file(REMOVE_RECURSE ${SCRATCH})
