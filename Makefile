@@ -12,8 +12,10 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 CXX_SOURCES = $(shell find examples include python src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
 # Without isolation the build folder stays valid, so all targets share one compile of the library.
+# SKBUILD=OFF keeps the C++ package's install rules, which a test uses.
 # The arguments are the extras, and whether to build the C++ tests.
 install_package = $(PIP) install --quiet --no-build-isolation -Cbuild-dir=$(BUILD) \
+	-Ccmake.define.SKBUILD=OFF -Ccmake.define.GTest_ROOT=$(CURDIR)/.venv/gtest/usr \
 	-Ccmake.define.REGARD_CUDA=$(REGARD_CUDA) -Ccmake.define.REGARD_WERROR=$(REGARD_WERROR) \
 	-Ccmake.define.REGARD_TESTS=$(2) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON '.$(1)'
 
@@ -28,7 +30,7 @@ install: .venv/ready
 	@echo 'Building Regard; the first build takes some minutes.'
 	@$(call install_package,,OFF)
 
-install-dev: .venv/ready
+install-dev: .venv/ready | .venv/gtest
 	@echo 'Building Regard and its tests, and installing PyTorch, transformers and the linters.'
 	@$(call install_package,$(DEV_EXTRAS),ON)
 
@@ -55,3 +57,10 @@ clean:
 	$(PYTHON) -m venv .venv
 	$(PIP) install --quiet 'pip>=23.1' 'scikit-build-core>=1.0' 'nanobind>=3.1,<4' 'cmake>=3.25' ninja
 	@touch $@
+
+# PyPI has no GoogleTest. Where the system lacks it, Debian's package is unpacked here, without root.
+.venv/gtest:
+	@mkdir -p $@
+	@echo '#include <gtest/gtest.h>' | $(CXX) -E -x c++ - >/dev/null 2>&1 \
+	  || (cd $@ && apt-get download libgtest-dev && dpkg -x libgtest-dev*.deb .) \
+	  || { rm -r $@; echo 'GoogleTest is missing, so the C++ unit tests will be skipped.'; }

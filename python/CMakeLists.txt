@@ -22,8 +22,5 @@ target_link_libraries(_core PRIVATE regard regard_internal)
 target_compile_definitions(_core PRIVATE REGARD_VERSION="${PROJECT_VERSION}")
 set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN")
 
-# Left out of a plain `cmake --install`, which installs the C++ package.
-if(NOT SKBUILD)
-  set(only_on_request EXCLUDE_FROM_ALL)
-endif()
-install(TARGETS _core regard LIBRARY DESTINATION regard COMPONENT python ${only_on_request})
+# The wheel is this component alone. A plain `cmake --install` installs the C++ package instead.
+install(TARGETS _core regard LIBRARY DESTINATION regard COMPONENT python EXCLUDE_FROM_ALL)

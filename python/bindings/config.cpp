@@ -103,7 +103,7 @@ void bind_config(nb::module_& module) {
       "\"encoder\" with `vision=True` or `causal=False`. `repr` shows every field.");
   type.def("__init__",
            [](Config* self, const nb::args& positional, const nb::kwargs& fields) {
-             if (positional.size() != 0) {
+             if (!positional.empty()) {
                fail<InvalidType>("Config takes keywords only, as in Config(head_size=64)");
              }
              new (self) Config(make_config(fields));
