@@ -21,6 +21,10 @@ constexpr int64_t kWavePartials = 4 * kSequencePartials;
 
 constexpr int kTasksPerThread = 4;
 
+/// A tiled task takes several heads in turn, up to this many rows times keys. Only its first head
+/// then waits for memory.
+constexpr double kShortTaskCost = 1 << 20;
+
 /// Multiply-adds below which waking other threads costs more than it saves.
 constexpr double kParallelWork = 1 << 19;
 
@@ -102,6 +106,10 @@ void Schedule::deal_rows(Division& division, double task_cost) const {
   } else {
     const int64_t blocks = std::max(divide_up(wanted, kv_heads), divide_up(rows, capacity));
     division.block_rows = round_up(static_cast<int>(divide_up(rows, blocks)), kWidestPanel);
+    const double head_cost = division.cost / static_cast<double>(walks * blocks * kv_heads);
+    const double heads = std::min(task_cost / 2, kShortTaskCost) / head_cost;
+    const int64_t head_blocks = divide_up(kv_heads, std::max<int64_t>(1, std::llround(heads)));
+    division.block_heads = static_cast<int>(divide_up(kv_heads, head_blocks));
   }
   division.tasks = walks * divide_up<int64_t>(kv_heads, division.block_heads) *
                    divide_up<int64_t>(rows, division.block_rows);

@@ -5,8 +5,8 @@
 namespace regard::cpu {
 namespace {
 
-/// A task's queries and sums should stay in a 512 KiB second-level cache beside a tile.
-constexpr int kTaskFloats = 64 * 1024;
+/// A task's queries and sums, read for every tile, should stay in a 1 MiB second-level cache.
+constexpr int kTaskFloats = 128 * 1024;
 
 }  // namespace
 

@@ -102,7 +102,7 @@ struct Sequence {
 struct Task {
   const Sequence* sequence = nullptr;
   int first_kv_head = 0;
-  int kv_heads = 1;  // More than one only if streamed.
+  int kv_heads = 1;
   std::int64_t first_row = 0;
   int rows = 0;  // For each KV head. With `indices`, they belong to one query.
   int part = 0;

@@ -34,22 +34,21 @@ inline void finish(const Call& call, const Sequence& sequence, std::int64_t quer
 }
 
 template <class Kernel>
-void walk_keys(const Walk& walk, const Scratch& scratch) {
+void walk_keys(Kernel&& kernel, const Walk& walk, const Scratch& scratch) {
   const Task& task = walk.task;
   const Sequence& sequence = walk.sequence;
   const int size = walk.call.config.value_size;
   const Sums earlier{scratch.earlier, pitch_of(size)};
-  const Range slots = Panel(walk, 0, task.rows).seen_by_any.within(task.slots);
-
-  Kernel kernel(walk, scratch);
+  const Range slots = walk.slots;
   for (std::int64_t start = slots.empty() ? 0 : slots.begin / kRunKeys * kRunKeys;;
        start += kRunKeys) {
     const bool first = start <= slots.begin || slots.empty();
     const bool last = start + kRunKeys >= slots.end || slots.empty();
     kernel.sum(slots.within({start, start + kRunKeys}));
+    int place = 0;
     kernel.for_each_row([&](int kv_head, int index, Sums sums) {
       const Row& row = walk.rows[index];
-      const Sums kept = earlier[(kv_head - task.first_kv_head) * task.rows + index];
+      const Sums kept = earlier[place++];
       if (!first) fold(sums, kept, size);
       if (!last) {
         std::copy_n(sums.data, sums.pitch, kept.data);
@@ -68,9 +67,14 @@ void walk_keys(const Walk& walk, const Scratch& scratch) {
 template <class Products>
 void attend(const Call& call, const Task& task, const Scratch& scratch) {
   const Walk walk(call, task, scratch);
-  if (task.sequence->streamed) return walk_keys<Streamed>(walk, scratch);
-  if (Products::serves(call.config)) return walk_keys<Tiled<Products>>(walk, scratch);
-  walk_keys<Tiled<FloatProducts>>(walk, scratch);
+  if (task.sequence->streamed) return walk_keys(Streamed(walk, scratch), walk, scratch);
+  for (int kv_head = task.first_kv_head; kv_head < task.first_kv_head + task.kv_heads; ++kv_head) {
+    if (Products::serves(call.config)) {
+      walk_keys(Tiled<Products>(walk, scratch, kv_head), walk, scratch);
+    } else {
+      walk_keys(Tiled<FloatProducts>(walk, scratch, kv_head), walk, scratch);
+    }
+  }
 }
 
 inline void merge(const Call& call, const Sequence& sequence, int kv_head, std::int64_t row) {

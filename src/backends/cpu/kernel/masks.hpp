@@ -57,8 +57,10 @@ class Walk {
                           : visible_keys(call, sequence, row.query);
       }
       scratch.rows[i] = row;
+      slots = slots.joined(row.visible);
       if (++row.member == group_) row = {row.query + 1};
     }
+    slots = slots.within(task.slots);
   }
 
   int head(int kv_head, const Row& row) const { return kv_head * group_ + row.member; }
@@ -71,6 +73,11 @@ class Walk {
                              head(kv_head, row));
   }
 
+  std::byte* output(int kv_head, const Row& row) const {
+    return call.tensors.out.at(sequence.index, sequence.queries.start + row.query,
+                               head(kv_head, row));
+  }
+
   float scale(int kv_head) const {
     return static_cast<float>(call.batch.scale * scale_at(call.batch.k_scale, kv_head));
   }
@@ -80,6 +87,7 @@ class Walk {
   const Sequence& sequence;
   const Row* rows;
   const std::int64_t* named_keys;
+  Range slots{};  // Those of the task that some row sees.
 
  private:
   int group_;

@@ -2,8 +2,8 @@
 // are read where they lie, once, with channels across the lanes, while the next ones are fetched.
 #pragma once
 
+#include "backends/cpu/kernel/prefetch.hpp"
 #include "backends/cpu/kernel/softmax.hpp"
-#include "backends/cpu/kernel/tiles.hpp"
 
 namespace regard::cpu::REGARD_ISA {
 
@@ -123,17 +123,13 @@ class Streamed {
     constexpr std::ptrdiff_t kBytes = size_of(kType);
     const std::ptrdiff_t pitch = key_pitch_;
     for (int first = 0; first < count; first += kBlockKeys) {
-      for (int key = first; key < first + kBlockKeys; ++key) {
-        for (int byte = 0; byte < keys.rows.size * kBytes; byte += kCacheLine) {
-          prefetch(keys.ahead[key] + byte);
-        }
-      }
       Floats dots[kLanes];
       REGARD_UNROLL
       for (Floats& dot : dots) dot = Floats{};
       for (int channel = 0; channel < keys.rows.size; channel += kLanes) {
         REGARD_UNROLL
         for (int key = 0; key < kBlockKeys; ++key) {
+          prefetch(keys.ahead[first + key] + channel * kBytes);
           const Floats k = decode<kType>(keys.rows[first + key] + channel * kBytes);
           REGARD_UNROLL
           for (int row = 0; row < kRows; ++row) {

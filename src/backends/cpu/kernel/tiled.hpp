@@ -1,6 +1,7 @@
 // Many rows of one KV head: each tile of keys is packed once, and meets every panel that sees it.
 #pragma once
 
+#include "backends/cpu/kernel/prefetch.hpp"
 #include "backends/cpu/kernel/products.hpp"
 #include "backends/cpu/kernel/softmax.hpp"
 
@@ -9,10 +10,10 @@ namespace regard::cpu::REGARD_ISA {
 template <class Products>
 class Tiled {
  public:
-  Tiled(const Walk& walk, const Scratch& scratch)
+  Tiled(const Walk& walk, const Scratch& scratch, int kv_head)
       : walk_(walk),
         scratch_(scratch),
-        kv_head_(walk.task.first_kv_head),
+        kv_head_(kv_head),
         scale_(walk.scale(kv_head_)),
         value_size_(walk.call.config.value_size),
         key_words_(divide_up(walk.call.config.head_size, kDepth)),
@@ -32,10 +33,15 @@ class Tiled {
       std::fill_n(sums(p), value_pitch_ * lanes(p), 0.0F);
       std::fill_n(largest(p), lanes(p), kNoScore);
     }
-    Tile tile;
-    for (tile.locate(walk_, slots, kTileKeys, kDepth); !tile.live.empty();
-         tile.locate(walk_, {tile.live.end, slots.end}, kTileKeys, kDepth)) {
-      add_tile(tile);
+    Tile tiles[2];
+    Tile* tile = &tiles[0];
+    Tile* next = &tiles[1];
+    for (tile->locate(walk_, slots, kTileKeys, kDepth); !tile->live.empty();
+         std::swap(tile, next)) {
+      next->locate(walk_, {tile->live.end, slots.end}, kTileKeys, kDepth);
+      queue_prefetches(*tile, *next);
+      add_tile(*tile);
+      prefetcher_.finish();
     }
   }
 
@@ -76,6 +82,43 @@ class Tiled {
     transpose(rows, key_pitch_, lanes(p), key_words_, queries(p), lanes(p));
   }
 
+  void queue_tile(const Tile& tile, int kv_head) {
+    const TileRows keys = tile.keys(kv_head);
+    const TileRows values = tile.values(kv_head);
+    const int key_bytes = row_bytes(walk_.call.tensors.k);
+    const int value_bytes = row_bytes(walk_.call.tensors.v);
+    for (int i = 0; i < tile.count(); ++i) prefetcher_.add(keys[i], key_bytes);
+    for (int i = 0; i < tile.count(); ++i) prefetcher_.add(values[i], value_bytes);
+  }
+
+  /// While `tile` is multiplied, fetches what follows it: the next tile or, at the end of the
+  /// walk, the output's rows and the next head's beginning.
+  void queue_prefetches(const Tile& tile, const Tile& next) {
+    const Task& task = walk_.task;
+    if (!next.live.empty()) queue_tile(next, kv_head_);
+    if (tile.live.end == walk_.slots.end) {
+      const int output_bytes = row_bytes(walk_.call.tensors.out);
+      for (int i = 0; i < task.rows; ++i) {
+        prefetcher_.add(walk_.output(kv_head_, walk_.rows[i]), output_bytes);
+      }
+      if (kv_head_ + 1 < task.first_kv_head + task.kv_heads) {
+        const int query_bytes = row_bytes(walk_.call.tensors.q);
+        for (int i = 0; i < task.rows; ++i) {
+          prefetcher_.add(walk_.query(kv_head_ + 1, walk_.rows[i]), query_bytes);
+        }
+        Tile first;
+        first.locate(walk_, walk_.slots, kTileKeys, kDepth);
+        queue_tile(first, kv_head_ + 1);
+      }
+    }
+    int blocks = 0;
+    for (int p = 0; p < panel_count_; ++p) {
+      const Range seen = panels_[p].seen_by_any.within(tile.live);
+      if (!seen.empty()) blocks += (static_cast<int>(seen.size()) + value_size_) / kBlockLines;
+    }
+    prefetcher_.spread_over(blocks);
+  }
+
   void add_tile(const Tile& tile) {
     bool packed = false;
     for (int p = 0; p < panel_count_; ++p) {
@@ -107,6 +150,7 @@ class Tiled {
     const float* const values = scratch_.values + first / kDepth * value_pitch_;
 
     for_each_block<kBlockLines>(count, [&](auto lines, int key) {
+      prefetcher_.step();
       score_block<Products, kWidth, lines()>(keys + key * key_pitch_, key_pitch_, queries(p),
                                              key_words_, scale_, scores + key * kRows);
     });
@@ -124,6 +168,7 @@ class Tiled {
     weigh_columns(scores, count, largest(p), weight(p), rescale);
     Products::pack_weights(scores, count, kRows);
     for_each_block<kBlockLines>(value_size_, [&](auto lines, int channel) {
+      prefetcher_.step();
       value_block<Products, kWidth, lines()>(values + channel, value_pitch_, scores, count / kDepth,
                                              rescale, biased, sums(p) + channel * kRows);
     });
@@ -139,6 +184,7 @@ class Tiled {
   int value_pitch_;
   int panel_count_;
   Panel panels_[kMostTaskRows / kPanelRows];
+  Prefetcher prefetcher_;
 };
 
 }  // namespace regard::cpu::REGARD_ISA

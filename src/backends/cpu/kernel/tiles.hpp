@@ -71,7 +71,4 @@ class Tile {
   const std::byte* values_[kTileKeys];
 };
 
-/// Asks for a line to be brought into the second-level cache. Any address is harmless.
-inline void prefetch(const std::byte* address) { __builtin_prefetch(address, 0, 2); }
-
 }  // namespace regard::cpu::REGARD_ISA
