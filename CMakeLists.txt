@@ -25,7 +25,9 @@ add_library(regard_internal INTERFACE)
 target_include_directories(regard_internal INTERFACE include src)
 target_compile_definitions(regard_internal INTERFACE REGARD_WITH_CUDA=$<BOOL:${REGARD_WITH_CUDA}>)
 target_compile_options(regard_internal INTERFACE
-  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;$<$<BOOL:${REGARD_WERROR}>:-Werror>>")
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;$<$<BOOL:${REGARD_WERROR}>:-Werror>>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>"
+  "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${REGARD_WERROR}>>:--Werror=all-warnings>")
 
 add_library(regard SHARED)
 add_library(regard::regard ALIAS regard)
@@ -40,9 +42,7 @@ add_subdirectory(src)
 if(REGARD_PYTHON)
   add_subdirectory(python)
 endif()
-if(NOT SKBUILD)
-  include(cmake/install.cmake)
-endif()
+include(cmake/install.cmake)
 if(REGARD_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)

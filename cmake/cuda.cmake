@@ -1,12 +1,15 @@
 # Sets REGARD_WITH_CUDA, and enables the language where it is true.
 set(REGARD_WITH_CUDA OFF)
 set(minimum_nvcc 12.8)
+# Machine code for SM 8.0 also runs on 8.6 and 8.9; the PTX serves any GPU that has none.
+set(REGARD_CUDA_ARCHITECTURES "75-real;80;90-real;100-real;120-real" CACHE STRING
+  "What the portable GPU kernels are compiled for, as in CMAKE_CUDA_ARCHITECTURES")
 
 if(REGARD_CUDA)
   include(CheckLanguage)
   check_language(CUDA)
   if(CMAKE_CUDA_COMPILER)
-    set(CMAKE_CUDA_ARCHITECTURES OFF)  # Each source names its own.
+    set(CMAKE_CUDA_ARCHITECTURES ${REGARD_CUDA_ARCHITECTURES})
     set(CMAKE_CUDA_STANDARD 20)
     set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
     enable_language(CUDA)
@@ -21,3 +24,13 @@ if(REGARD_CUDA)
     message(FATAL_ERROR "REGARD_CUDA is ${REGARD_CUDA}, but no nvcc ${minimum_nvcc} or later was found.")
   endif()
 endif()
+
+# Adds sources that are compiled for other GPUs than REGARD_CUDA_ARCHITECTURES.
+function(regard_add_kernels name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "ARCHITECTURES;SOURCES;OPTIONS")
+  add_library(${name} OBJECT ${arg_SOURCES})
+  set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES "${arg_ARCHITECTURES}")
+  target_compile_options(${name} PRIVATE ${arg_OPTIONS})
+  target_link_libraries(${name} PRIVATE regard_internal)
+  target_sources(regard PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()

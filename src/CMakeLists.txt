@@ -19,5 +19,17 @@ target_sources(regard PRIVATE
   select/report.cpp
 )
 add_subdirectory(backends/cpu)
+add_subdirectory(backends/cuda)
+add_subdirectory(backends/cudnn)
 add_subdirectory(backends/hopper)
 add_subdirectory(measure)
+
+if(REGARD_WITH_CUDA)
+  target_sources(regard PRIVATE
+    device/tickets.cu
+    platform/cuda/merge.cu
+    platform/cuda/platform.cpp
+    platform/cuda/write_kv.cu
+  )
+  target_link_libraries(regard PRIVATE CUDA::cudart_static)
+endif()

@@ -2,6 +2,8 @@
 #include "regard/attention.hpp"
 
 #include "backends/cpu/backend.hpp"
+#include "backends/cuda/backend.hpp"
+#include "backends/cudnn/backend.hpp"
 #include "backends/hopper/backend.hpp"
 #include "backends/reference/backend.hpp"
 #include "core/indices.hpp"
@@ -13,6 +15,8 @@ Registry& Registry::global() {
   static Registry* const registry = [] {
     auto* built_in = new Registry;
     built_in->add(hopper::make_backend());
+    built_in->add(cudnn::make_backend());
+    built_in->add(cuda::make_backend());
     built_in->add(cpu::make_backend());
     built_in->add(reference::make_backend());
     return built_in;

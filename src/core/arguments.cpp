@@ -83,11 +83,15 @@ const Argument& Argument::apart_from(std::string_view other_name, const TensorVi
   return *this;
 }
 
+void require_positive(std::string_view name, double value) {
+  if (value < 0 || !std::isnormal(static_cast<float>(value))) {
+    fail(name, " is ", value, "; it must be positive and finite in float32");
+  }
+}
+
 KvScale checked_scale(std::string_view name, const KvScale& scale, std::int64_t kv_heads,
                       Device device) {
-  if (!std::isnormal(static_cast<float>(scale.value)) || scale.value < 0) {
-    fail(name, " is ", scale.value, "; it must be positive and finite in float32");
-  }
+  require_positive(name, scale.value);
   KvScale checked = scale;
   if (!scale.per_head) return checked;
   const Argument argument(name, scale.per_head);

@@ -44,6 +44,9 @@ class Argument {
   const TensorView& tensor_;
 };
 
+/// For a number that kernels hold in float32, and may divide by.
+void require_positive(std::string_view name, double value);
+
 /// Checks a scale, and gives its array, if any, the shape [kv_heads].
 KvScale checked_scale(std::string_view name, const KvScale& scale, std::int64_t kv_heads,
                       Device device);

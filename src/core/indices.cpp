@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <string_view>
 
+#include "core/arguments.hpp"
 #include "core/scalar.hpp"
 #include "core/strides.hpp"
 #include "core/text.hpp"
@@ -119,8 +120,18 @@ TensorView HostMirror::of(const TensorView& tensor) {
   return mirrored;
 }
 
+void check_scale_values(std::string_view name, const KvScale& scale, Stream stream) {
+  HostMirror mirror(stream);
+  const TensorView values = mirror.of(scale.per_head);
+  for (std::int64_t head = 0; head < values.elements(); ++head) {
+    require_positive(concat(name, '[', head, ']'), real_at(values, head));
+  }
+}
+
 void check_indices(const Request& request, Stream stream) {
   if (request.tensors.q.device.type != DeviceType::cpu && !request.validate) return;
+  check_scale_values("k_scale", request.batch.k_scale, stream);
+  check_scale_values("v_scale", request.batch.v_scale, stream);
   Batch batch = request.batch;
   SideNames key_names = kKeyNames;
   if (batch.keys.offsets.data == batch.queries.offsets.data) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <string_view>
 #include <vector>
 
 #include "regard/platform.hpp"
@@ -21,6 +22,9 @@ class HostMirror {
   Stream stream_;
   std::vector<std::vector<std::byte>> copies_;
 };
+
+/// Names the first entry of a scale's array that is not positive and finite.
+void check_scale_values(std::string_view name, const KvScale& scale, Stream stream);
 
 /// Names the first bad offset, length, block, range or key position. Indices on the host are
 /// always checked; those on a device only with `validate`.

@@ -209,9 +209,7 @@ Batch make_batch(const Tensors& tensors, const Options& options) {
   }
   batch.window = checked_window(options.window);
   batch.softcap = options.softcap.value_or(0);
-  if (options.softcap && (batch.softcap < 0 || !std::isnormal(static_cast<float>(batch.softcap)))) {
-    fail("softcap is ", batch.softcap, "; it must be positive and finite, or left out");
-  }
+  if (options.softcap) require_positive("softcap", batch.softcap);
   batch.alibi_slopes = per_head("alibi_slopes", options.alibi_slopes, q);
   batch.sinks = per_head("sinks", options.sinks, q);
   batch.mask = broadcast_mask(options.mask, q, batch);
@@ -256,7 +254,9 @@ Config make_config(const Tensors& tensors, const Options& options) {
       .has_padding = options.seq_lens_q || options.seq_starts || options.seq_starts_q,
       .return_lse = options.return_lse,
       .batch_invariant = options.batch_invariant,
-      .unaligned = first_unaligned(tensors).has_value(),
+      // An `out` that is left out is taken to be contiguous.
+      .unaligned =
+          first_unaligned(tensors) || (!out && !has_aligned_rows(contiguous_output(tensors))),
   };
 }
 

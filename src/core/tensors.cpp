@@ -55,6 +55,12 @@ Tensors four_axes(const Tensors& tensors) {
           with_rank(tensors.out, 4), with_rank(tensors.lse, 3)};
 }
 
+TensorView contiguous_output(const Tensors& tensors) {
+  TensorView out = tensors.q;
+  out.shape[out.rank - 1] = tensors.v.shape[tensors.v.rank - 1];
+  return out.contiguous_at(nullptr);
+}
+
 std::optional<std::string_view> first_unaligned(const Tensors& tensors) {
   const std::array<Named, 4> arrays{
       {{"q", &tensors.q}, {"k", &tensors.k}, {"v", &tensors.v}, {"out", &tensors.out}}};
@@ -75,8 +81,7 @@ bool values_lie_in_keys(const Tensors& tensors) {
 
 void check_outputs(const Tensors& tensors, const Batch& batch, bool return_lse) {
   const auto& [q, k, v, out, lse] = tensors;
-  TensorView wanted = q;
-  wanted.shape[q.rank - 1] = v.shape[v.rank - 1];
+  const TensorView wanted = contiguous_output(tensors);
   const Argument output("out", out);
   output.on(q.device).of({q.dtype}).shaped_as(wanted, "q's shape with v's last axis").writable();
   check_apart_from_inputs(output, tensors, batch);

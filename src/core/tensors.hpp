@@ -11,6 +11,9 @@ namespace regard {
 /// The form that backends receive.
 Tensors four_axes(const Tensors& tensors);
 
+/// A row-major view, at address 0, with the shape and dtype that `out` must have.
+TensorView contiguous_output(const Tensors& tensors);
+
 /// The name of the first of q, k, v and out whose rows are not aligned.
 std::optional<std::string_view> first_unaligned(const Tensors& tensors);
 

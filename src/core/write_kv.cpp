@@ -87,6 +87,8 @@ void write_kv(const CacheWrite& write, Stream stream) {
     Argument("v_cache", write.v_cache).apart_from("k_cache", write.k_cache);
   }
   if (device.type == DeviceType::cpu || write.validate) {
+    check_scale_values("k_scale", checked.k_scale, stream);
+    check_scale_values("v_scale", checked.v_scale, stream);
     check_slots(HostMirror(stream).of(write.slots),
                 write.k_cache.shape[0] * write.k_cache.shape[1]);
   }

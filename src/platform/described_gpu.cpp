@@ -9,7 +9,7 @@ std::string DescribedGpu::name() const {
 }
 
 std::vector<std::string> DescribedGpu::candidates(const Config& /*config*/) const {
-  return {"hopper"};
+  return {"hopper", "cudnn", "cuda"};
 }
 
 void DescribedGpu::refuse() const {

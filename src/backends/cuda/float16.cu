@@ -1,0 +1,9 @@
+#include "backends/cuda/instances.cuh"
+
+namespace regard::cuda {
+
+Kernel float16_kernel(std::size_t tile) {
+  return listed_kernel<__half>(tile, std::make_index_sequence<kTiles.size()>{});
+}
+
+}  // namespace regard::cuda

@@ -1,0 +1,105 @@
+// Masks and score options, on one strip of 16 rows.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+
+#include "backends/cuda/params.cuh"
+#include "backends/cuda/prefix.cuh"
+#include "device/scale.hpp"
+
+namespace regard::cuda {
+
+/// What a mask adds to a score. Out of line: its dtypes would multiply the size of every kernel.
+__device__ __noinline__ inline float additive_mask(const Array& mask, const std::byte* entry) {
+  return mask.real(entry);
+}
+
+/// Accurate near 0, where 1 - 2 / (e^2x + 1) cancels and a large cap would magnify the loss.
+__device__ inline float capped_tanh(float x) {
+  const float square = x * x;
+  const float series =
+      x + x * square *
+              (-1.F / 3 + square * (2.F / 15 + square * (-17.F / 315 + square * (62.F / 2835))));
+  const float far = 1 - __fdividef(2, device::exp2_approx(2 * device::kLog2E * x) + 1);
+  return square < 0.0625F ? series : far;
+}
+
+/// Applies every option in the contract's order, and leaves scores in base 2. `strip_row` is the
+/// strip's first row in the tile.
+template <int kCount>
+__device__ void apply_options(float (&scores)[kCount], const Params& params, const Work& work,
+                              int strip_row, int first_column) {
+  const ScoreOptions& options = params.options;
+  const int lane_column = first_column + 2 * (lane_index() % 4);
+  const float scale = options.scale * options.k_scale.of_head(work.kv_head);
+#pragma unroll
+  for (float& score : scores) score *= scale;
+  if (options.softcap != 0) {
+    const float inverse = 1 / options.softcap;
+#pragma unroll
+    for (float& score : scores) score = options.softcap * capped_tanh(score * inverse);
+  }
+
+  // The keys of this lane's columns, which its two rows share; negative where there is none.
+  int keys[kCount / 2];
+#pragma unroll
+  for (int n = 0; n < kCount / 2; ++n) {
+    const int column = lane_column + 8 * (n / 2) + n % 2;
+    keys[n] = column < work.columns.end ? column : -1;
+    if (work.key_list != nullptr && keys[n] >= 0) keys[n] = work.key_list[column];
+  }
+
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const auto each = [&](auto change) {
+#pragma unroll
+      for (int n = 0; n < kCount / 2; ++n) change(scores[4 * (n / 2) + 2 * half + n % 2], keys[n]);
+    };
+    const Row row = work.row(params, strip_row + lane_index() / 4 + 8 * half);
+    const int position = work.position(row.query);
+    KeyRange seen{0, 0};
+    if (row.real)
+      seen = seen_with_prefixes(params, work.sequence, position, position, work.keys.length);
+    if (options.mask)
+      seen.end = row.query < options.mask_queries ? min(seen.end, options.mask_keys) : 0;
+    const auto visible = [seen](int key) { return key >= seen.begin && key < seen.end; };
+
+    if (options.alibi_slopes && row.real) {
+      const float slope = options.alibi_slopes.real(options.alibi_slopes.at(row.head));
+      each(
+          [&](float& score, int key) { score -= slope * static_cast<float>(abs(position - key)); });
+    }
+    if (options.mask) {
+      const std::byte* entries = options.mask.at(work.sequence, row.head, row.query);
+      const std::int64_t stride = options.mask.strides[3];
+      if (options.mask.dtype == DType::boolean) {
+        each([&](float& score, int key) {
+          if (visible(key) && entries[key * stride] == std::byte{0}) score = -INFINITY;
+        });
+      } else {
+        each([&](float& score, int key) {
+          const float term = visible(key) ? additive_mask(options.mask, entries + key * stride) : 0;
+          score = term == -INFINITY ? term : score + term;
+        });
+      }
+    }
+    each([&](float& score, int key) {
+      // The lowest float is a common mask value, and must stay finite in base 2.
+      const float in_base_2 = score < -FLT_MAX / 2 ? -FLT_MAX : score * device::kLog2E;
+      score = visible(key) && score != -INFINITY ? in_base_2 : -INFINITY;
+    });
+  }
+}
+
+template <int kCount>
+__device__ void apply_band(float (&scores)[kCount], const Params& params, const Work& work,
+                           int strip_row, KeyRange clear, int first_key) {
+  const int lane_row = strip_row + lane_index() / 4;
+  params.band.apply(scores,
+                    {work.position(work.row(params, lane_row).query),
+                     work.position(work.row(params, lane_row + 8).query)},
+                    clear, first_key, work.keys.length);
+}
+
+}  // namespace regard::cuda

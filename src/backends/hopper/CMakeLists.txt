@@ -1,0 +1,10 @@
+target_sources(regard PRIVATE backend.cpp tiles.cpp)
+
+if(REGARD_WITH_CUDA)
+  # A spill makes ptxas serialise every wgmma, which costs half as much again.
+  regard_add_kernels(regard_hopper
+    ARCHITECTURES 90a-real
+    SOURCES bfloat16.cu float16.cu launch.cu tensor_map.cu
+    OPTIONS -Xptxas=--warn-on-spills
+  )
+endif()

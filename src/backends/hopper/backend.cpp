@@ -1,0 +1,42 @@
+// wgmma and TMA kernels for SM 9.0. The declaration is in every build, so that any machine can
+// select for a described GPU.
+#include "backends/hopper/backend.hpp"
+
+#include "backends/hopper/launch.hpp"
+#include "backends/hopper/tiles.hpp"
+
+namespace regard::hopper {
+namespace {
+
+constexpr Capabilities kCapabilities{
+    .device = DeviceType::cuda,
+    .compute_capabilities = Sizes::exactly(90),
+    .attn_types = {AttnType::decoder, AttnType::encoder, AttnType::encoder_only,
+                   AttnType::encoder_decoder},
+    .dtypes = {DType::float16, DType::bfloat16},
+    .head_sizes = Sizes::multiples_of(8).up_to(kTiles.back().shape.head_size),
+    .features = {Feature::causal_override, Feature::window, Feature::padding, Feature::lse,
+                 Feature::batch_invariant},
+};
+
+class HopperBackend final : public Backend {
+ public:
+  std::string_view name() const override { return "hopper"; }
+  Capabilities capabilities() const override { return kCapabilities; }
+
+  std::unique_ptr<Plan> plan(const Request& request, const DeviceInfo& device) const override {
+    if constexpr (REGARD_WITH_CUDA != 0) {
+      const std::size_t tile = choose_tile(request, device.cores);
+      const bool half = request.config.dtype == DType::float16;
+      return make_plan(request, device, half ? float16_kernel(tile) : bfloat16_kernel(tile));
+    } else {
+      throw Declined("this build of Regard has no GPU backends");
+    }
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<const Backend> make_backend() { return std::make_shared<HopperBackend>(); }
+
+}  // namespace regard::hopper

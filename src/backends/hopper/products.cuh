@@ -1,0 +1,59 @@
+// The two matrix products of one warpgroup on one key tile. Both only start the work.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/hopper/params.cuh"
+#include "device/wgmma.cuh"
+
+namespace regard::hopper {
+
+/// scores = Q Kᵀ, for the 64 queries of `warpgroup`.
+template <class Element, TileShape kShape>
+__device__ void start_scores(float (&scores)[kShape.keys / 2], SharedAddress queries, int warpgroup,
+                             SharedAddress keys) {
+  constexpr int kStepBytes = device::kWgmmaDepth * kElementBytes;
+  const auto multiply_panel = [&]<int kChannels>(int panel) {
+    constexpr int kRowBytes = kChannels * kElementBytes;
+    const SharedAddress own_queries = queries + warpgroup * kRowsPerWarpgroup * kRowBytes;
+    const int ahead = panel * 64 * kElementBytes;  // Of each row, in the panels before this one.
+#pragma unroll
+    for (int offset = 0; offset < kRowBytes; offset += kStepBytes) {
+      device::wgmma_shared<Element>(
+          scores,
+          device::matrix_descriptor<kRowBytes>(own_queries, kShape.queries() * ahead + offset),
+          device::matrix_descriptor<kRowBytes>(keys, kShape.keys * ahead + offset),
+          panel + offset != 0);
+    }
+  };
+  device::wgmma_fence();
+#pragma unroll
+  for (int panel = 0; panel < kShape.wide_panels(); ++panel) {
+    multiply_panel.template operator()<64>(panel);
+  }
+  if constexpr (kShape.narrow_panel() != 0) {
+    multiply_panel.template operator()<kShape.narrow_panel()>(kShape.wide_panels());
+  }
+  device::wgmma_commit();
+}
+
+/// output = P V, or output += P V.
+template <class Element, TileShape kShape>
+__device__ void start_output(float (&output)[kShape.head_size / 2],
+                             const std::uint32_t (&weights)[kShape.keys / 4], SharedAddress values,
+                             bool accumulate) {
+  constexpr int kRowBytes = kShape.value_panel * kElementBytes;
+  constexpr int kPanelBytes = SharedStorage<kShape>::kValuePanelBytes;
+  device::pin(output);
+  device::wgmma_fence();
+#pragma unroll
+  for (int key = 0; key < kShape.keys; key += device::kWgmmaDepth) {
+    device::wgmma_registers<Element>(
+        output, &weights[key / 4],
+        device::matrix_descriptor<kRowBytes, kPanelBytes>(values, key * kRowBytes),
+        accumulate || key != 0);
+  }
+  device::wgmma_commit();
+}
+
+}  // namespace regard::hopper

@@ -1,0 +1,43 @@
+// The tiles that are compiled, and the choice among them. Host code only, so it is tested anywhere.
+#pragma once
+
+#include <array>
+#include <cstddef>
+
+#include "backends/hopper/tile_shape.hpp"
+#include "regard/request.hpp"
+
+namespace regard::hopper {
+
+/// A tile and its measured costs on an H100, in nanoseconds of one block with the SM full.
+struct Tile {
+  TileShape shape;
+  int per_query_tile;
+  int per_key_tile;
+};
+
+/// In order of head size; the last of each size is for the longest sequences.
+inline constexpr std::array kTiles{
+    // head size, warpgroups, keys, blocks an SM, value panel, stages
+    Tile{{32, 1, 64, 4, 32, 3}, 1600, 750},     //
+    Tile{{64, 1, 64, 3, 64, 3}, 1700, 800},     //
+    Tile{{64, 4, 64, 1, 64, 4}, 600, 950},      //
+    Tile{{64, 3, 128, 1, 64, 3}, 700, 1325},    //
+    Tile{{72, 1, 64, 3, 32, 2}, 1800, 2050},    //
+    Tile{{72, 4, 64, 1, 64, 3}, 900, 1050},     //
+    Tile{{72, 3, 128, 1, 64, 2}, 1000, 1525},   //
+    Tile{{80, 1, 64, 3, 32, 2}, 2400, 1125},    //
+    Tile{{80, 3, 112, 1, 64, 2}, 700, 1425},    //
+    Tile{{80, 3, 96, 1, 64, 3}, 700, 1175},     //
+    Tile{{96, 1, 64, 2, 32, 2}, 2100, 725},     //
+    Tile{{96, 3, 96, 1, 32, 3}, 900, 1225},     //
+    Tile{{128, 1, 48, 2, 64, 2}, 2600, 650},    //
+    Tile{{128, 2, 128, 1, 64, 2}, 1700, 1475},  //
+    Tile{{128, 3, 64, 1, 64, 2}, 1300, 1050},   //
+};
+
+/// The index in `kTiles` of the tile that should finish first. Lengths lie on the device, so this
+/// goes by their mean and the caller's bounds; any tile gives right results for any lengths.
+std::size_t choose_tile(const Request& request, int multiprocessors);
+
+}  // namespace regard::hopper

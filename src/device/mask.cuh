@@ -1,0 +1,75 @@
+// Which keys a query sees.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+
+#include "device/ptx.cuh"
+#include "device/sequences.cuh"
+#include "regard/request.hpp"
+
+namespace regard::device {
+
+/// The column of an accumulator's element, counted from the lane's first.
+constexpr int column(int element) { return 8 * (element / 4) + element % 2; }
+
+/// Half-open; empty if `end <= begin`.
+struct KeyRange {
+  int begin;
+  int end;
+};
+
+/// A band around the diagonal: no mask, causal masks and windows are all one.
+struct BandMask {
+  int left;
+  int right;
+
+  static BandMask of(const Window& window, bool causal) {
+    const auto side = [](std::int64_t reach) {
+      return reach == Window::kUnbounded
+                 ? kMaxTokens
+                 : static_cast<int>(std::min<std::int64_t>(reach, kMaxTokens));
+    };
+    return {side(window.left), causal ? 0 : side(window.right)};
+  }
+
+  __device__ KeyRange seen_by(int position, int keys) const {
+    return {max(position - left, 0), min(position + right + 1, keys)};
+  }
+
+  /// The keys that some query at positions `first` to `last` sees.
+  __device__ KeyRange seen_by_any(int first, int last, int keys) const {
+    return {seen_by(first, keys).begin, seen_by(last, keys).end};
+  }
+
+  /// The keys that all of them see.
+  __device__ KeyRange seen_by_all(int first, int last, int keys) const {
+    return {seen_by(last, keys).begin, seen_by(first, keys).end};
+  }
+
+  /// Sets the hidden scores to -inf in a warp's 16-row accumulator, whose first column is key
+  /// `first_key`. The lane's two rows stand at `positions`, and all 16 see the keys in `common`.
+  template <int kCount>
+  __device__ void apply(float (&scores)[kCount], const int (&positions)[2], KeyRange common,
+                        int first_key, int keys) const {
+    const int lane_key = first_key + 2 * (lane_index() % 4);
+    const KeyRange rows[2] = {seen_by(positions[0], keys), seen_by(positions[1], keys)};
+    // Most edge tiles have one edge, and each comparison costs as much as scaling the score.
+    if (first_key < common.begin) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (column(i) < rows[i / 2 % 2].begin - lane_key) scores[i] = -INFINITY;
+      }
+    }
+    if (first_key + 2 * kCount > common.end) {
+      const int ends[2] = {max(rows[0].end, 0) - lane_key, max(rows[1].end, 0) - lane_key};
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (column(i) >= ends[i / 2 % 2]) scores[i] = -INFINITY;
+      }
+    }
+  }
+};
+
+}  // namespace regard::device

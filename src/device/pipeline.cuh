@@ -1,0 +1,62 @@
+// A ring of shared-memory stages, filled by the copy engine and drained by warps.
+#pragma once
+
+#include <cstdint>
+
+#include "device/ptx.cuh"
+
+namespace regard::device {
+
+/// Lives in shared memory. Each side counts the tiles that it has handled, and that count, its
+/// `step`, gives the stage and the barrier's phase.
+template <int kStages>
+class Pipeline {
+ public:
+  __device__ static int stage(std::uint32_t step) { return static_cast<int>(step % kStages); }
+
+  __device__ void init(int consumer_warps) {
+    for (int i = 0; i < kStages; ++i) {
+      mbarrier_init(shared_address(&full_[i]), 1);
+      mbarrier_init(shared_address(&empty_[i]), consumer_warps);
+    }
+  }
+
+  // The producer's side.
+
+  /// A new barrier counts the phase before its first as complete, so the first lap never waits.
+  __device__ void wait_empty(std::uint32_t step) {
+    mbarrier_wait(shared_address(&empty_[stage(step)]), lap(step) ^ 1U);
+  }
+
+  /// Called by one thread. Returns the barrier that the copies of `bytes` must complete on.
+  __device__ SharedAddress expect(std::uint32_t step, int bytes) {
+    const SharedAddress barrier = shared_address(&full_[stage(step)]);
+    mbarrier_arrive_expecting(barrier, bytes);
+    return barrier;
+  }
+
+  /// Both of those, called by a whole warp.
+  __device__ SharedAddress acquire(std::uint32_t step, int bytes) {
+    wait_empty(step);
+    if (elect_one()) expect(step, bytes);
+    return shared_address(&full_[stage(step)]);
+  }
+
+  // The consumers' side, called by whole warps.
+
+  __device__ void wait_full(std::uint32_t step) {
+    mbarrier_wait(shared_address(&full_[stage(step)]), lap(step));
+  }
+
+  __device__ void release(std::uint32_t step) {
+    if (elect_one()) mbarrier_arrive(shared_address(&empty_[stage(step)]));
+  }
+
+ private:
+  __device__ static std::uint32_t lap(std::uint32_t step) { return step / kStages % 2; }
+
+  std::uint64_t full_[kStages];
+  std::uint64_t empty_[kStages];
+};
+
+}  // namespace regard::device

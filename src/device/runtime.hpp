@@ -1,0 +1,59 @@
+// The CUDA runtime's errors and current device, as exceptions and RAII.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <new>
+#include <string_view>
+
+#include "core/text.hpp"
+
+namespace regard::device {
+
+inline void check_cuda(cudaError_t status, std::string_view call) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Or the next launch would report it again.
+  if (status == cudaErrorMemoryAllocation) throw std::bad_alloc();
+  fail<DeviceError>(call, " failed: ", cudaGetErrorString(status));
+}
+
+/// Loads a kernel on the current device, so that its first launch need not, and grants it its
+/// shared memory. Throws `Declined` where the build has no code for this GPU.
+inline void load_kernel(const void* function, int shared_bytes) {
+  const cudaError_t status =
+      cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  fail<Declined>("its kernel cannot be loaded: ", cudaGetErrorString(status));
+}
+
+/// A grid for a kernel that strides over `blocks` by `rows` units of work.
+inline dim3 grid_size(std::int64_t blocks, std::int64_t rows = 1) {
+  return {static_cast<unsigned>(std::clamp<std::int64_t>(blocks, 1, 1 << 30)),
+          static_cast<unsigned>(std::clamp<std::int64_t>(rows, 1, 65535))};
+}
+
+/// Makes a device current on this thread for a scope.
+class CurrentDevice {
+ public:
+  explicit CurrentDevice(int index) : index_(index) {
+    check_cuda(cudaGetDevice(&previous_), "cudaGetDevice");
+    // Even if unchanged: a new thread has no context bound, and driver calls need one.
+    check_cuda(cudaSetDevice(index), "cudaSetDevice");
+  }
+
+  ~CurrentDevice() {
+    if (previous_ != index_) cudaSetDevice(previous_);
+  }
+
+  CurrentDevice(const CurrentDevice&) = delete;
+  CurrentDevice& operator=(const CurrentDevice&) = delete;
+
+ private:
+  int index_;
+  int previous_ = 0;
+};
+
+}  // namespace regard::device

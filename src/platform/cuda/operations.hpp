@@ -1,0 +1,14 @@
+// The kernels beside attention. Each takes checked arguments, on the current device.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "regard/merge.hpp"
+#include "regard/write_kv.hpp"
+
+namespace regard::device {
+
+void launch_write_kv(const CacheWrite& write, cudaStream_t stream);
+void launch_merge(const Merge& merge, cudaStream_t stream);
+
+}  // namespace regard::device

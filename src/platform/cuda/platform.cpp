@@ -1,0 +1,91 @@
+// The NVIDIA GPUs that are present.
+#include <memory>
+#include <type_traits>
+
+#include "device/runtime.hpp"
+#include "platform/cuda/operations.hpp"
+#include "platform/platforms.hpp"
+
+namespace regard {
+namespace {
+
+using device::check_cuda;
+using device::CurrentDevice;
+
+using Event = std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, decltype(&cudaEventDestroy)>;
+
+Event make_event() {
+  cudaEvent_t event = nullptr;
+  check_cuda(cudaEventCreate(&event), "cudaEventCreate");
+  return {event, cudaEventDestroy};
+}
+
+class Gpu final : public DescribedGpu {
+ public:
+  using DescribedGpu::DescribedGpu;
+
+  Buffer allocate(std::size_t bytes) const override {
+    const CurrentDevice current(index());
+    void* memory = nullptr;
+    check_cuda(cudaMalloc(&memory, bytes), "cudaMalloc");
+    return {memory, [](void* allocation) { cudaFree(allocation); }};  // Waits for its users.
+  }
+
+  void copy(void* to, const void* from, std::size_t bytes, Stream stream) const override {
+    const CurrentDevice current(index());
+    check_cuda(
+        cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(stream)),
+        "cudaMemcpyAsync");
+    check_cuda(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), "cudaStreamSynchronize");
+  }
+
+  double time(const std::function<void(Stream)>& work) const override {
+    const CurrentDevice current(index());
+    const Event start = make_event();
+    const Event end = make_event();
+    check_cuda(cudaEventRecord(start.get(), cudaStreamPerThread), "cudaEventRecord");
+    work(cudaStreamPerThread);
+    check_cuda(cudaEventRecord(end.get(), cudaStreamPerThread), "cudaEventRecord");
+    check_cuda(cudaEventSynchronize(end.get()), "cudaEventSynchronize");
+    float milliseconds = 0;
+    check_cuda(cudaEventElapsedTime(&milliseconds, start.get(), end.get()), "cudaEventElapsedTime");
+    return milliseconds / 1e3;
+  }
+
+  void write_kv(const CacheWrite& write, Stream stream) const override {
+    const CurrentDevice current(index());
+    device::launch_write_kv(write, static_cast<cudaStream_t>(stream));
+  }
+
+  void merge(const Merge& merge, Stream stream) const override {
+    const CurrentDevice current(index());
+    device::launch_merge(merge, static_cast<cudaStream_t>(stream));
+  }
+
+ private:
+  int index() const { return info().device.index; }
+};
+
+}  // namespace
+
+Gpus find_gpus() {
+  int count = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
+    cudaGetLastError();
+    return {{}, concat("CUDA found no usable GPU (", cudaGetErrorString(status), ')')};
+  }
+  Gpus gpus{{}, "CUDA found no GPU"};
+  for (int index = 0; index < count; ++index) {
+    cudaDeviceProp properties{};
+    check_cuda(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");
+    gpus.platforms.push_back(std::make_unique<Gpu>(DeviceInfo{
+        .device = {DeviceType::cuda, index},
+        .product = properties.name,
+        .compute_capability = 10 * properties.major + properties.minor,
+        .cores = properties.multiProcessorCount,
+    }));
+  }
+  return gpus;
+}
+
+}  // namespace regard
