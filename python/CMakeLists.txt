@@ -9,6 +9,7 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   bindings/arrays.cpp
   bindings/call.cpp
   bindings/config.cpp
+  bindings/cudnn.cpp
   bindings/measure.cpp
   bindings/module.cpp
   bindings/operations.cpp

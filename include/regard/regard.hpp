@@ -5,6 +5,7 @@
 #include "regard/backend.hpp"
 #include "regard/capabilities.hpp"
 #include "regard/config.hpp"
+#include "regard/cudnn.hpp"
 #include "regard/errors.hpp"
 #include "regard/merge.hpp"
 #include "regard/platform.hpp"

@@ -32,4 +32,5 @@ NB_MODULE(_core, module) {
   bind_plan(module);
   bind_operations(module);
   bind_measure(module);
+  bind_cudnn(module);
 }

@@ -1,5 +1,6 @@
 """Attention for inference: one call, on the fastest backend that fits."""
 
+from regard import cudnn
 from regard._api import attention, backends, merge, plan, platforms, select, write_kv
 from regard._core import Config, Plan, Sizes, __version__
 from regard._options import Options
@@ -17,6 +18,7 @@ __all__ = [
     "__version__",
     "attention",
     "backends",
+    "cudnn",
     "merge",
     "plan",
     "platforms",

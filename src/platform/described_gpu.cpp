@@ -8,8 +8,12 @@ std::string DescribedGpu::name() const {
                          : "cuda:" + std::to_string(info_.device.index);
 }
 
-std::vector<std::string> DescribedGpu::candidates(const Config& /*config*/) const {
-  return {"hopper", "cudnn", "cuda"};
+std::vector<std::string> DescribedGpu::candidates(const Config& config) const {
+  const bool encodes =
+      config.attn_type == AttnType::encoder || config.attn_type == AttnType::encoder_only;
+  if (config.vision || encodes) return {"hopper", "cudnn", "cuda"};
+  // A decoder's shapes change at every step, and cuDNN builds a plan for each kind.
+  return {"hopper", "cuda", "cudnn"};
 }
 
 void DescribedGpu::refuse() const {

@@ -1,0 +1,171 @@
+// A run: describe the batch on the device, then hand it to a cached graph.
+#include <algorithm>
+#include <cstdint>
+
+#include "backends/cudnn/library.hpp"
+#include "backends/cudnn/plan.hpp"
+#include "backends/cudnn/slots.cuh"
+#include "device/runtime.hpp"
+
+namespace regard::cudnn {
+namespace {
+
+/// A mask that needs a larger copy is better left to a backend that reads it in place.
+constexpr double kMostBiasBytes = 1U << 31U;
+
+/// Deals out a workspace that may begin anywhere.
+class Arena {
+ public:
+  explicit Arena(void* memory) : begin_(reinterpret_cast<std::uintptr_t>(memory)), next_(begin_) {}
+
+  template <class T>
+  T* take(std::size_t count) {
+    const std::uintptr_t address = (next_ + kAlignment - 1) / kAlignment * kAlignment;
+    next_ = address + count * sizeof(T);
+    return reinterpret_cast<T*>(address);
+  }
+
+  /// Enough for what was taken, wherever the memory begins.
+  std::size_t bytes_needed() const { return next_ - begin_ + kAlignment; }
+
+ private:
+  static constexpr std::uintptr_t kAlignment = 256;
+
+  std::uintptr_t begin_;
+  std::uintptr_t next_;
+};
+
+/// All in the workspace.
+struct Scratch {
+  SlotArrays slots{};
+  Masking masking{};
+  void* for_graph = nullptr;
+};
+
+Slots slots_of(const Request& request, const GraphKey& key) {
+  const Batch& batch = request.batch;
+  const auto room = [&](std::int64_t declared, int mask_axis) {
+    const std::int64_t covered = batch.mask ? batch.mask.shape[mask_axis] : device::kMaxTokens;
+    return static_cast<int>(std::min(declared, covered));
+  };
+  return {
+      .queries = device::Sequences::of(batch.queries),
+      .keys = device::Sequences::of(batch.keys),
+      .band = device::BandMask::of(batch.window, request.config.causal),
+      .sequences = static_cast<int>(batch.size),
+      .max_queries = room(key.max_queries, 2),
+      .max_keys = room(key.max_keys, 3),
+  };
+}
+
+/// Empty slots are never read, so the bias has room only for real sequences.
+Masking masking_of(const Request& request, const GraphKey& key, Arena& arena) {
+  const Bias& bias = *key.bias;
+  Masking masking{
+      .mask = device::Array::of(request.batch.mask),
+      .sequences = bias.per_sequence ? static_cast<int>(request.batch.size) : 1,
+      .heads = bias.per_head ? key.heads : 1,
+      .queries = bias.per_query ? static_cast<int>(key.max_queries) : 1,
+      .keys = static_cast<int>(key.max_keys),
+  };
+  const std::int64_t row_bytes = key.max_keys * size_of(bias.dtype);
+  const double bytes = static_cast<double>(masking.rows()) * static_cast<double>(row_bytes);
+  if (bytes > kMostBiasBytes) {
+    fail<Declined>("the mask would need a copy of ", bytes / 1e9, " GB; offered: up to ",
+                   kMostBiasBytes / 1e9);
+  }
+  masking.bias = device::Array::of(
+      TensorView::contiguous(arena.take<std::byte>(masking.rows() * row_bytes), bias.dtype,
+                             {masking.sequences, masking.heads, masking.queries, masking.keys}));
+  masking.sees_key = arena.take<bool>(masking.rows());
+  return masking;
+}
+
+Placement placement(const TensorView& tensor, Strides planned) {
+  return {tensor.shape[0] > 1 ? tensor.strides[0] : 0, planned.token};
+}
+
+class CudnnPlan final : public Plan {
+ public:
+  CudnnPlan(const Request& request, const DeviceInfo& device)
+      : Plan(request),
+        key_(graph_key(request, device)),
+        slots_(slots_of(request, key_)),
+        cores_(device.cores) {
+    Arena arena(nullptr);
+    const bool attends = request.batch.size != 0 && request.tensors.q.elements() != 0 &&
+                         request.tensors.k.elements() != 0;
+    if (attends) {
+      if (key_.bias) masking_of(request, key_, arena);  // Declines before the slow build.
+      const device::CurrentDevice current(key_.device);
+      graph_ = graph_for(key_);
+    }
+    arena = Arena(nullptr);
+    scratch(arena);
+    workspace_bytes_ = arena.bytes_needed();
+  }
+
+  std::size_t workspace_bytes() const override { return workspace_bytes_; }
+
+  std::string describe() const override {
+    return concat("cuDNN ", version_text(library().version), ", ", key_.slots, " slots of up to ",
+                  key_.max_queries, " queries and ", key_.max_keys, " keys");
+  }
+
+ private:
+  Scratch scratch(Arena& arena) const {
+    Scratch parts;
+    for (std::int64_t*& offsets : parts.slots.offsets) {
+      offsets = arena.take<std::int64_t>(key_.slots + 1);
+    }
+    parts.slots.query_lengths = arena.take<std::int32_t>(key_.slots);
+    parts.slots.key_lengths = arena.take<std::int32_t>(key_.slots);
+    if (graph_ == nullptr) return parts;
+    if (key_.bias) parts.masking = masking_of(request(), key_, arena);
+    parts.for_graph = arena.take<std::byte>(graph_->workspace_bytes());
+    return parts;
+  }
+
+  void launch(const Tensors& tensors, const Execution& execution) const override {
+    if (graph_ != nullptr) check_strides(tensors, key_);
+    const auto& [q, k, v, out, lse] = tensors;
+    const device::CurrentDevice current(key_.device);
+    const auto stream = static_cast<cudaStream_t>(execution.stream);
+    Arena arena(execution.workspace);
+    const Scratch parts = scratch(arena);
+    const Results results{device::Array::of(out), device::Array::of(lse), key_.heads,
+                          key_.head_size / Results::kChunkChannels};
+    const std::array placements{placement(q, key_.q), placement(k, key_.k), placement(v, key_.v),
+                                placement(out, key_.out),
+                                placement(lse, key_.lse.value_or(Strides{}))};
+
+    launch_prepare({slots_, results, parts.slots, placements, static_cast<int>(key_.slots)}, cores_,
+                   stream);
+    if (graph_ == nullptr) return;
+    if (key_.bias) launch_write_bias(slots_, parts.masking, stream);
+    graph_->execute({{q.data, k.data, v.data, out.data, lse.data},
+                     parts.slots,
+                     parts.masking.bias.data,
+                     parts.for_graph},
+                    stream);
+    if (key_.bias) launch_clear_masked_rows(slots_, parts.masking, results, stream);
+  }
+
+  GraphKey key_;
+  Slots slots_;
+  int cores_;
+  std::shared_ptr<const Graph> graph_;  // Null if there are no queries or no keys.
+  std::size_t workspace_bytes_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Plan> make_plan(const Request& request, const DeviceInfo& device) {
+  const std::int64_t tokens = std::max(request.batch.queries.tokens, request.batch.keys.tokens);
+  if (tokens > device::kMaxTokens) {
+    fail<Declined>(tokens, " tokens are not supported; offered: up to ", device::kMaxTokens);
+  }
+  return std::make_unique<CudnnPlan>(request, device);
+}
+
+}  // namespace regard::cudnn

@@ -1,0 +1,104 @@
+// The part of each sequence that cuDNN is given. The rest of the output is written here.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "backends/cudnn/graph.hpp"
+#include "device/array.cuh"
+#include "device/mask.cuh"
+#include "device/sequences.cuh"
+
+namespace regard::cudnn {
+
+inline constexpr int kBlockThreads = 128;
+
+/// A sequence without the leading queries that see no key, for which cuDNN gives NaN, and without
+/// the leading keys that no query sees, which may hold NaN. The last query stays with the last key.
+struct Slot {
+  device::Span queries;
+  device::Span keys;
+  int skipped_queries;
+  int skipped_keys;
+};
+
+struct Slots {
+  device::Sequences queries;
+  device::Sequences keys;
+  device::BandMask band;
+  int sequences;
+  int max_queries;  // What the graph and the mask have room for.
+  int max_keys;
+
+  __device__ Slot operator[](int sequence) const {
+    const device::Span all_queries = queries.span(sequence);
+    const device::Span all_keys = keys.span(sequence);
+    const int query_count = min(all_queries.length, max_queries);
+    const int key_count = min(all_keys.length, max_keys);
+    if (query_count == 0 || key_count == 0) {
+      return {{all_queries.start, 0}, {all_keys.start, 0}, 0, 0};
+    }
+    const int first_position = key_count - query_count;
+    const int blind = max(-first_position - band.right, 0);
+    const int unseen = band.seen_by(first_position, key_count).begin;
+    return {{all_queries.start + blind, query_count - blind},
+            {all_keys.start + unseen, key_count - unseen},
+            blind,
+            unseen};
+  }
+};
+
+struct Results {
+  static constexpr int kChunkChannels = 8;  // 16 bytes.
+
+  device::Array out;
+  device::Array lse;
+  int heads;
+  int chunks;  // In one head's row.
+
+  /// Gives a chunk of a row the result for a query that sees no key.
+  __device__ void clear(int sequence, std::int64_t token, int head, int chunk) const {
+    reinterpret_cast<uint4*>(out.at(sequence, token, head))[chunk] = {};
+    if (lse && chunk == 0) *reinterpret_cast<float*>(lse.at(sequence, token, head)) = -INFINITY;
+  }
+};
+
+/// Where a slot begins in an array, in elements.
+struct Placement {
+  std::int64_t sequence_stride;
+  std::int64_t token_stride;
+};
+
+struct Preparation {
+  Slots slots;
+  Results results;
+  SlotArrays arrays;
+  std::array<Placement, kOperands> placements;
+  int slot_count;
+};
+
+/// Fills the slot arrays, and clears every output row that lies in no slot.
+void launch_prepare(const Preparation& preparation, int cores, cudaStream_t stream);
+
+/// The caller's mask, and its copy for cuDNN. An axis of the copy with one entry is broadcast.
+struct Masking {
+  device::Array mask;
+  device::Array bias;
+  bool* sees_key;  // For each row of the bias.
+  int sequences;
+  int heads;
+  int queries;
+  int keys;
+
+  __host__ __device__ std::int64_t rows() const {
+    return std::int64_t{sequences} * heads * queries;
+  }
+};
+
+void launch_write_bias(const Slots& slots, const Masking& masking, cudaStream_t stream);
+
+/// After cuDNN: clears the rows whose keys were all masked.
+void launch_clear_masked_rows(const Slots& slots, const Masking& masking, const Results& results,
+                              cudaStream_t stream);
+
+}  // namespace regard::cudnn
