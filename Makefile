@@ -55,7 +55,10 @@ clean:
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(PIP) install --quiet 'pip>=23.1' 'scikit-build-core>=1.0' 'nanobind>=3.1,<4' 'cmake>=3.25' ninja
+	$(PIP) install --quiet 'pip>=23.1' 'cmake>=3.25' ninja build
+	@$(BIN)/python -c 'import build; print(*build.ProjectBuilder(".").build_system_requires, sep="\n")' \
+	  > .venv/build-requirements.txt
+	$(PIP) install --quiet -r .venv/build-requirements.txt
 	@touch $@
 
 # PyPI has no GoogleTest. Where the system lacks it, Debian's package is unpacked here, without root.
