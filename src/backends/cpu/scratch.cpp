@@ -27,6 +27,8 @@ Scratch::Scratch(const Request& request, Arena& arena) {
   const std::int64_t value_pitch = pitch_of(request.config.value_size);
   const std::int64_t score_pitch = pitch_of(kTileKeys);
   rows = arena.take<Row>(capacity);
+  query_starts = arena.take<const std::byte*>(capacity);
+  output_starts = arena.take<const std::byte*>(capacity);
   named_keys = arena.take<std::int64_t>(request.batch.indices ? request.batch.indices.shape[2] : 0);
   queries = arena.take<float>(capacity * key_pitch);
   running = arena.take<float>(capacity * value_pitch);

@@ -37,15 +37,17 @@ struct Scratch {
   Scratch(const Request& request, Arena& arena);
 
   Row* rows;
-  std::int64_t* named_keys;  // [top_k]
-  float* queries;            // The task's rows, as its kernel packs them.
-  float* running;            // Their sums over the current run of keys.
-  float* earlier;            // Their sums over the runs before it.
-  float* keys;               // One tile.
-  float* values;             // One tile.
-  float* scores;             // One panel by one tile.
-  float* bias;               // Likewise.
-  float* staging;            // One panel's rows on their way in or out.
+  const std::byte** query_starts;   // Of each row, under KV head 0.
+  const std::byte** output_starts;  // Likewise.
+  std::int64_t* named_keys;         // [top_k]
+  float* queries;                   // The task's rows, as its kernel packs them.
+  float* running;                   // Their sums over the current run of keys.
+  float* earlier;                   // Their sums over the runs before it.
+  float* keys;                      // One tile.
+  float* values;                    // One tile.
+  float* scores;                    // One panel by one tile.
+  float* bias;                      // Likewise.
+  float* staging;                   // One panel's rows on their way in or out.
 };
 
 }  // namespace regard::cpu

@@ -75,7 +75,8 @@ template <DType kType>
 
 /// Reads exactly `size` elements, and writes whole vectors: the rest as if zeros were stored.
 template <DType kType>
-void read_row(const std::byte* from, std::ptrdiff_t stride, int size, float* to) {
+[[gnu::always_inline]] inline void read_row(const std::byte* from, std::ptrdiff_t stride, int size,
+                                            float* to) {
   constexpr std::ptrdiff_t kBytes = size_of(kType);
   int done = 0;
   if (stride == 1 && size >= kLanes) {

@@ -11,24 +11,22 @@ struct PairProducts {
 
   static bool serves(const Config& config) { return config.kv_cache_dtype == DType::bfloat16; }
 
-  static void pack_row(DType /*dtype*/, const std::byte* from, std::ptrdiff_t stride, int size,
-                       float* to) {
-    for (int first = 0; first < size; first += kElements) {
-      store(to + first / kDepth, read(from, stride, first, size));
-    }
-  }
-
-  static void pack_keys(const TileRows& rows, int count, float* to, std::ptrdiff_t pitch) {
-    for (int i = 0; i < count; ++i) {
-      pack_row(rows.dtype, rows[i], rows.stride, rows.size, to + i * pitch);
-    }
-  }
-
-  static void pack_values(const TileRows& rows, int count, float* to, std::ptrdiff_t pitch) {
-    for (int i = 0; i < count; i += kDepth, to += pitch) {
+  static void pack_rows(Rows rows, int first_row, int count, float* to, std::ptrdiff_t pitch) {
+    for (int i = first_row; i < first_row + count; ++i, to += pitch) {
+      const std::byte* row = rows.next(i);
       for (int first = 0; first < rows.size; first += kElements) {
-        const __m512i even = read(rows[i], rows.stride, first, rows.size);
-        const __m512i odd = read(rows[i + 1], rows.stride, first, rows.size);
+        store(to + first / kDepth, read(row, rows.stride, first, rows.size));
+      }
+    }
+  }
+
+  static void pack_values(Rows rows, float* to, std::ptrdiff_t pitch) {
+    for (int i = 0; i < rows.count; i += kDepth, to += pitch) {
+      const std::byte* even_row = rows.next(i);
+      const std::byte* odd_row = rows.next(i + 1);
+      for (int first = 0; first < rows.size; first += kElements) {
+        const __m512i even = read(even_row, rows.stride, first, rows.size);
+        const __m512i odd = read(odd_row, rows.stride, first, rows.size);
         store(to + first, _mm512_permutex2var_epi16(even, zip(0, kElements), odd));
         store(to + first + kLanes,
               _mm512_permutex2var_epi16(even, zip(kLanes, kElements + kLanes), odd));

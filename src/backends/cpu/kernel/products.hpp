@@ -9,7 +9,7 @@
 // Keys and values are never transposed, and no head size is padded.
 #pragma once
 
-#include "backends/cpu/kernel/tiles.hpp"
+#include "backends/cpu/kernel/rows.hpp"
 
 namespace regard::cpu::REGARD_ISA {
 
@@ -20,18 +20,14 @@ struct FloatProducts {
 
   static bool serves(const Config& /*config*/) { return true; }
 
-  /// Packs a row of q.
-  static void pack_row(DType dtype, const std::byte* from, std::ptrdiff_t stride, int size,
-                       float* to) {
-    read_row(dtype, from, stride, size, to);
+  /// Packs queries or keys as `[row][word]`.
+  static void pack_rows(const Rows& rows, int first, int count, float* to, std::ptrdiff_t pitch) {
+    read_rows(rows, first, count, to, pitch);
   }
 
-  static void pack_keys(const TileRows& rows, int count, float* to, std::ptrdiff_t pitch) {
-    read_rows(rows, count, to, pitch);
-  }
-
-  static void pack_values(const TileRows& rows, int count, float* to, std::ptrdiff_t pitch) {
-    read_rows(rows, count, to, pitch);
+  /// Packs values as `[word][channel]`.
+  static void pack_values(const Rows& rows, float* to, std::ptrdiff_t pitch) {
+    read_rows(rows, 0, rows.count, to, pitch);
   }
 
   /// Packs `weights[key][row]` in place.

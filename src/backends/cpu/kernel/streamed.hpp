@@ -2,8 +2,9 @@
 // are read where they lie, once, with channels across the lanes, while the next ones are fetched.
 #pragma once
 
-#include "backends/cpu/kernel/prefetch.hpp"
+#include "backends/cpu/kernel/masks.hpp"
 #include "backends/cpu/kernel/softmax.hpp"
+#include "backends/cpu/kernel/tiles.hpp"
 
 namespace regard::cpu::REGARD_ISA {
 
@@ -16,10 +17,9 @@ class Streamed {
         panel_(walk, 0, task_.rows),
         key_pitch_(pitch_of(walk.call.config.head_size)),
         sums_{scratch.running, pitch_of(walk.call.config.value_size)} {
-    const TensorView& q = walk.call.tensors.q;
-    for (int i = 0; i < task_.kv_heads * task_.rows; ++i) {
-      read_row(q.dtype, walk.query(task_.first_kv_head + i / task_.rows, walk.rows[i % task_.rows]),
-               q.strides[3], walk.call.config.head_size, scratch.queries + i * key_pitch_);
+    for (int i = 0; i < task_.kv_heads; ++i) {
+      read_rows(walk.queries(task_.first_kv_head + i), 0, task_.rows,
+                scratch.queries + i * task_.rows * key_pitch_, key_pitch_);
     }
   }
 
@@ -58,18 +58,21 @@ class Streamed {
 
   /// Rows that can be read in whole vectors, and as many others to fetch meanwhile.
   struct Source {
-    TileRows rows;
-    TileRows ahead;
+    Rows rows;
+    Rows ahead;
   };
 
   /// Rows with gaps or a ragged end go through a float32 copy.
-  static Source source(TileRows rows, TileRows ahead, int count, float* copy,
-                       const std::byte** starts) {
+  static Source source(Rows rows, const Rows& ahead, float* copy, const std::byte** starts) {
     if (rows.stride == 1 && rows.size % kLanes == 0) return {rows, ahead};
     const std::ptrdiff_t pitch = pitch_of(rows.size);
-    read_rows(rows, count, copy, pitch);
-    for (int i = 0; i < count; ++i) starts[i] = reinterpret_cast<std::byte*>(copy + i * pitch);
-    return {{starts, 0, 1, DType::float32, round_up(rows.size, kLanes)}, ahead};
+    read_rows(rows, 0, rows.count, copy, pitch);
+    for (int i = 0; i < rows.count; ++i) starts[i] = reinterpret_cast<std::byte*>(copy + i * pitch);
+    rows.starts = starts;
+    rows.offset = 0;
+    rows.size = round_up(rows.size, kLanes);
+    rows.dtype = DType::float32;
+    return {rows, ahead};
   }
 
   void add_tile(const Tile& tile, int kv_head, const Tile& ahead, int ahead_kv_head) const {
@@ -82,7 +85,7 @@ class Streamed {
     const std::byte* copied[kKeys];
 
     const Source keys =
-        source(tile.keys(kv_head), ahead.keys(ahead_kv_head), count, scratch_.keys, copied);
+        source(tile.keys(kv_head), ahead.keys(ahead_kv_head), scratch_.keys, copied);
     with_format(keys.rows.dtype, [&](auto format) {
       for_each_block<kBlockRows>(task_.rows, [&](auto rows, int row) {
         score_rows<decltype(format)::value, rows()>(
@@ -102,7 +105,7 @@ class Streamed {
     }
 
     const Source values =
-        source(tile.values(kv_head), ahead.values(ahead_kv_head), count, scratch_.values, copied);
+        source(tile.values(kv_head), ahead.values(ahead_kv_head), scratch_.values, copied);
     with_format(values.rows.dtype, [&](auto format) {
       for_each_block<kBlockRows>(task_.rows, [&](auto rows, int row) {
         constexpr int kWidth = std::min(8, kRegisters / 2 / rows());

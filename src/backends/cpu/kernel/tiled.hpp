@@ -1,9 +1,10 @@
 // Many rows of one KV head: each tile of keys is packed once, and meets every panel that sees it.
 #pragma once
 
-#include "backends/cpu/kernel/prefetch.hpp"
+#include "backends/cpu/kernel/masks.hpp"
 #include "backends/cpu/kernel/products.hpp"
 #include "backends/cpu/kernel/softmax.hpp"
+#include "backends/cpu/kernel/tiles.hpp"
 
 namespace regard::cpu::REGARD_ISA {
 
@@ -42,6 +43,7 @@ class Tiled {
       queue_prefetches(*tile, *next);
       add_tile(*tile);
       prefetcher_.finish();
+      if (tile->live.end == slots.end) break;
     }
   }
 
@@ -72,44 +74,26 @@ class Tiled {
 
   void pack_queries(int p) const {
     const Panel& panel = panels_[p];
-    const TensorView& q = walk_.call.tensors.q;
     float* const rows = scratch_.staging;
-    for (int i = 0; i < panel.count; ++i) {
-      Products::pack_row(q.dtype, walk_.query(kv_head_, panel.rows[i]), q.strides[3],
-                         walk_.call.config.head_size, rows + i * key_pitch_);
-    }
+    Products::pack_rows(walk_.queries(kv_head_), p * kPanelRows, panel.count, rows, key_pitch_);
     std::fill(rows + panel.count * key_pitch_, rows + lanes(p) * key_pitch_, 0.0F);
     transpose(rows, key_pitch_, lanes(p), key_words_, queries(p), lanes(p));
   }
 
-  void queue_tile(const Tile& tile, int kv_head) {
-    const TileRows keys = tile.keys(kv_head);
-    const TileRows values = tile.values(kv_head);
-    const int key_bytes = row_bytes(walk_.call.tensors.k);
-    const int value_bytes = row_bytes(walk_.call.tensors.v);
-    for (int i = 0; i < tile.count(); ++i) prefetcher_.add(keys[i], key_bytes);
-    for (int i = 0; i < tile.count(); ++i) prefetcher_.add(values[i], value_bytes);
-  }
-
-  /// While `tile` is multiplied, fetches what follows it: the next tile or, at the end of the
-  /// walk, the output's rows and the next head's beginning.
-  void queue_prefetches(const Tile& tile, const Tile& next) {
-    const Task& task = walk_.task;
-    if (!next.live.empty()) queue_tile(next, kv_head_);
+  /// While `tile` is multiplied, fetches what follows it: `next` or, at the end of the walk, the
+  /// output's rows and the next head's beginning, which it locates in `next`.
+  void queue_prefetches(const Tile& tile, Tile& next) {
+    int kv_head = kv_head_;
     if (tile.live.end == walk_.slots.end) {
-      const int output_bytes = row_bytes(walk_.call.tensors.out);
-      for (int i = 0; i < task.rows; ++i) {
-        prefetcher_.add(walk_.output(kv_head_, walk_.rows[i]), output_bytes);
+      prefetcher_.add(walk_.outputs(kv_head));
+      if (++kv_head < walk_.task.first_kv_head + walk_.task.kv_heads) {
+        prefetcher_.add(walk_.queries(kv_head));
+        next.locate(walk_, walk_.slots, kTileKeys, kDepth);
       }
-      if (kv_head_ + 1 < task.first_kv_head + task.kv_heads) {
-        const int query_bytes = row_bytes(walk_.call.tensors.q);
-        for (int i = 0; i < task.rows; ++i) {
-          prefetcher_.add(walk_.query(kv_head_ + 1, walk_.rows[i]), query_bytes);
-        }
-        Tile first;
-        first.locate(walk_, walk_.slots, kTileKeys, kDepth);
-        queue_tile(first, kv_head_ + 1);
-      }
+    }
+    if (!next.live.empty()) {
+      prefetcher_.add(next.keys(kv_head));
+      prefetcher_.add(next.values(kv_head));
     }
     int blocks = 0;
     for (int p = 0; p < panel_count_; ++p) {
@@ -128,8 +112,8 @@ class Tiled {
       const Bias bias = write_bias(walk_, kv_head_, panels_[p], slots, scratch_.bias);
       if (bias == Bias::all_hidden) continue;
       if (!std::exchange(packed, true)) {
-        Products::pack_keys(tile.keys(kv_head_), tile.count(), scratch_.keys, key_pitch_);
-        Products::pack_values(tile.values(kv_head_), tile.count(), scratch_.values, value_pitch_);
+        Products::pack_rows(tile.keys(kv_head_), 0, tile.count(), scratch_.keys, key_pitch_);
+        Products::pack_values(tile.values(kv_head_), scratch_.values, value_pitch_);
       }
       const auto first = static_cast<int>(slots.begin - tile.slots.begin);
       const auto count = static_cast<int>(slots.size());

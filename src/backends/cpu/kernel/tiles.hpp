@@ -1,29 +1,9 @@
 // Finding a tile's keys and values in the caller's memory: dense, ragged or paged.
 #pragma once
 
-#include "backends/cpu/kernel/masks.hpp"
+#include "backends/cpu/kernel/walk.hpp"
 
 namespace regard::cpu::REGARD_ISA {
-
-/// The rows of k or v for one KV head.
-struct TileRows {
-  const std::byte* const* starts;  // Under KV head 0.
-  std::ptrdiff_t head_offset;
-  std::ptrdiff_t stride;  // In elements.
-  DType dtype;
-  int size;
-
-  const std::byte* operator[](int i) const { return starts[i] + head_offset; }
-};
-
-/// Converts `count` rows to float32.
-inline void read_rows(const TileRows& rows, int count, float* to, std::ptrdiff_t pitch) {
-  with_format(rows.dtype, [&](auto format) {
-    for (int i = 0; i < count; ++i) {
-      read_row<format()>(rows[i], rows.stride, rows.size, to + i * pitch);
-    }
-  });
-}
 
 class Tile {
  public:
@@ -54,18 +34,13 @@ class Tile {
   }
 
   int count() const { return static_cast<int>(slots.size()); }
-  TileRows keys(int kv_head) const { return rows(tensors_->k, keys_, kv_head); }
-  TileRows values(int kv_head) const { return rows(tensors_->v, values_, kv_head); }
+  Rows keys(int kv_head) const { return {tensors_->k, keys_, count(), kv_head}; }
+  Rows values(int kv_head) const { return {tensors_->v, values_, count(), kv_head}; }
 
   Range live{};   // Empty past the last tile.
   Range slots{};  // With the padding.
 
  private:
-  static TileRows rows(const TensorView& tensor, const std::byte* const* starts, int kv_head) {
-    return {starts, kv_head * tensor.strides[2] * size_of(tensor.dtype), tensor.strides[3],
-            tensor.dtype, static_cast<int>(tensor.shape[3])};
-  }
-
   const Tensors* tensors_ = nullptr;
   const std::byte* keys_[kTileKeys];
   const std::byte* values_[kTileKeys];
