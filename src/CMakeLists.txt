@@ -8,11 +8,13 @@ target_sources(regard PRIVATE
   core/merge.cpp
   core/plan.cpp
   core/request.cpp
+  core/rotary.cpp
   core/strides.cpp
   core/tensor.cpp
   core/tensors.cpp
   core/write_kv.cpp
   platform/cpu.cpp
+  platform/cpu_rotary.cpp
   platform/described_gpu.cpp
   platform/platform.cpp
   select/registry.cpp
@@ -29,6 +31,7 @@ if(REGARD_WITH_CUDA)
     device/tickets.cu
     platform/cuda/merge.cu
     platform/cuda/platform.cpp
+    platform/cuda/rotary.cu
     platform/cuda/write_kv.cu
   )
   target_link_libraries(regard PRIVATE CUDA::cudart_static)

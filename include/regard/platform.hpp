@@ -11,6 +11,7 @@
 #include "regard/capabilities.hpp"
 #include "regard/config.hpp"
 #include "regard/merge.hpp"
+#include "regard/rotary.hpp"
 #include "regard/tensor.hpp"
 #include "regard/write_kv.hpp"
 
@@ -44,6 +45,7 @@ class Platform {
   /// Run checked arguments; callers use the free functions of the same names.
   virtual void write_kv(const CacheWrite& write, Stream stream) const = 0;
   virtual void merge(const Merge& merge, Stream stream) const = 0;
+  virtual void rotary(const Rotation& rotation, Stream stream) const = 0;
 };
 
 /// "cpu", "cuda", "cuda:N", or a described GPU such as "cuda:sm100". Platforms live for ever.

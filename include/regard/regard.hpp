@@ -10,6 +10,7 @@
 #include "regard/merge.hpp"
 #include "regard/platform.hpp"
 #include "regard/request.hpp"
+#include "regard/rotary.hpp"
 #include "regard/selection.hpp"
 #include "regard/tensor.hpp"
 #include "regard/write_kv.hpp"

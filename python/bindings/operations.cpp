@@ -1,4 +1,4 @@
-// `write_kv` and `merge`.
+// `write_kv`, `merge` and `rotary`.
 #include <algorithm>
 #include <vector>
 
@@ -6,6 +6,7 @@
 #include "core/text.hpp"
 #include "options.hpp"
 #include "regard/merge.hpp"
+#include "regard/rotary.hpp"
 #include "regard/write_kv.hpp"
 #include "values.hpp"
 
@@ -70,6 +71,39 @@ nb::object merge_parts(nb::handle outs, nb::handle lses) {
   return nb::make_tuple(call.deliver(out), call.deliver(lse));
 }
 
+nb::object rotate(nb::handle q, nb::handle k, nb::handle cos, nb::handle sin,
+                  nb::handle interleaved, nb::handle rotary_size, nb::handle inplace) {
+  const bool in_place = to_flag("inplace", inplace);
+  Call call("q", q);
+  const Array keys = call.array("k", k);
+  const Array cosines = call.array("cos", cos);
+  const Array sines = call.array("sin", sin);
+  const auto result = [&](std::string_view name, nb::handle given, const TensorView& shape) {
+    return in_place ? call.array(name, given, Access::write) : call.allocate(name, shape);
+  };
+  const Array q_out = result("q", q, call.first().view);
+  const Array k_out = result("k", k, keys.view);
+  Rotation rotation{
+      .q = call.first().view,
+      .k = keys.view,
+      .cos = cosines.view,
+      .sin = sines.view,
+      .q_out = q_out.view,
+      .k_out = k_out.view,
+      .interleaved = to_flag("interleaved", interleaved),
+  };
+  if (!rotary_size.is_none()) rotation.rotary_size = to_integer("rotary_size", rotary_size);
+  {
+    const nb::gil_scoped_release unlocked;
+    rotary(rotation, call.stream());
+  }
+  call.wait_if_foreign(q_out.view.elements() != 0 ? q_out.view : k_out.view);
+  if (!in_place) return nb::make_tuple(call.deliver(q_out), call.deliver(k_out));
+  call.overwrote(q_out);
+  call.overwrote(k_out);
+  return nb::make_tuple(q, k);
+}
+
 }  // namespace
 
 void bind_operations(nb::module_& module) {
@@ -78,6 +112,9 @@ void bind_operations(nb::module_& module) {
              arg("v_cache").none(), arg("slots").none(), arg("k_scale").none(),
              arg("v_scale").none(), arg("validate").none());
   module.def("merge", merge_parts, arg("outs").none(), arg("lses").none());
+  module.def("rotary", rotate, arg("q").none(), arg("k").none(), arg("cos").none(),
+             arg("sin").none(), arg("interleaved").none(), arg("rotary_size").none(),
+             arg("inplace").none());
 }
 
 }  // namespace regard::python

@@ -106,6 +106,34 @@ def merge(outs: Sequence[ArrayT], lses: Sequence[Array]) -> tuple[ArrayT, ArrayT
     return _core.merge(outs, lses)
 
 
+def rotary(
+    q: ArrayT,
+    k: ArrayT,
+    cos: Array,
+    sin: Array,
+    *,
+    interleaved: bool = False,
+    rotary_size: int | None = None,
+    inplace: bool = False,
+) -> tuple[ArrayT, ArrayT]:
+    """Apply the rotary position embedding to q and k in one pass, and return both.
+
+    In each head, pair i, `(x, y)`, becomes `(x cos[i] - y sin[i], y cos[i] + x sin[i])`, computed
+    in at least float32 and rounded once.
+
+    Args:
+        q: `[batch, tokens, heads, size]` or `[tokens, heads, size]`.
+        k: As q, with any number of heads.
+        cos: `[tokens, rotary_size / 2]`, of any float dtype; for a dense q it may have a batch
+            axis too. transformers' tables hold each angle twice: pass their first half.
+        sin: Likewise.
+        interleaved: Pair i is elements `2i` and `2i + 1`, not `i` and `i + rotary_size / 2`.
+        rotary_size: How many leading elements of a head turn; by default all.
+        inplace: Overwrite q and k, and return them.
+    """
+    return _core.rotary(q, k, cos, sin, interleaved, rotary_size, inplace)
+
+
 def select(
     config: Config,
     platform: str | None = None,

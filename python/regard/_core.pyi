@@ -110,6 +110,15 @@ def write_kv(
     validate: bool,
 ) -> None: ...
 def merge(outs: Sequence[ArrayT], lses: Sequence[Array]) -> tuple[ArrayT, ArrayT]: ...
+def rotary(
+    q: ArrayT,
+    k: ArrayT,
+    cos: Array,
+    sin: Array,
+    interleaved: bool,
+    rotary_size: int | None,
+    inplace: bool,
+) -> tuple[ArrayT, ArrayT]: ...
 def select(
     config: Config, platform: str | None, backend: str | None, without: Iterable[str] | None
 ) -> Selection: ...

@@ -16,9 +16,6 @@ namespace {
 constexpr std::align_val_t kCacheLine{64};
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-/// Elements below which waking other threads costs more than it saves.
-constexpr std::int64_t kParallelElements = 1 << 16;
-
 std::string processor_name() {
   std::ifstream cpuinfo("/proc/cpuinfo");
   for (std::string line; std::getline(cpuinfo, line);) {
@@ -116,6 +113,10 @@ class CpuPlatform final : public Platform {
         }
       }
     }
+  }
+
+  void rotary(const Rotation& rotation, Stream /*stream*/) const override {
+    rotate_on_cpu(rotation);
   }
 
  private:

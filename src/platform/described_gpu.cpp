@@ -33,4 +33,6 @@ void DescribedGpu::write_kv(const CacheWrite& /*write*/, Stream /*stream*/) cons
 
 void DescribedGpu::merge(const Merge& /*merge*/, Stream /*stream*/) const { refuse(); }
 
+void DescribedGpu::rotary(const Rotation& /*rotation*/, Stream /*stream*/) const { refuse(); }
+
 }  // namespace regard

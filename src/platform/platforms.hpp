@@ -1,6 +1,7 @@
 // The built-in platforms, as the lookup in platform.cpp sees them.
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <vector>
@@ -10,6 +11,11 @@
 namespace regard {
 
 std::unique_ptr<Platform> make_cpu_platform();
+
+/// Elements below which waking other threads costs more than it saves.
+inline constexpr std::int64_t kParallelElements = 1 << 16;
+
+void rotate_on_cpu(const Rotation& rotation);
 
 /// An NVIDIA GPU known only by its description: it can be selected for, but not run on.
 class DescribedGpu : public Platform {
@@ -25,6 +31,7 @@ class DescribedGpu : public Platform {
   double time(const std::function<void(Stream)>& work) const override;
   void write_kv(const CacheWrite& write, Stream stream) const override;
   void merge(const Merge& merge, Stream stream) const override;
+  void rotary(const Rotation& rotation, Stream stream) const override;
 
  private:
   [[noreturn]] void refuse() const;

@@ -62,6 +62,11 @@ class Gpu final : public DescribedGpu {
     device::launch_merge(merge, static_cast<cudaStream_t>(stream));
   }
 
+  void rotary(const Rotation& rotation, Stream stream) const override {
+    const CurrentDevice current(index());
+    device::launch_rotary(rotation, static_cast<cudaStream_t>(stream));
+  }
+
  private:
   int index() const { return info().device.index; }
 };
