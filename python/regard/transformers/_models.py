@@ -88,11 +88,12 @@ def enable(model: Model, backend: str | None = None, vision_backend: str | None 
 
     Args:
         model: A transformers model, or any module that holds one.
-        backend: The backend to force. By default Regard selects one for each call.
-        vision_backend: The backend to force in vision layers, in place of `backend`.
+        backend: The backend to force outside vision layers, in place of `REGARD_BACKEND`.
+        vision_backend: The backend to force in vision layers, in place of `REGARD_VISION_BACKEND`.
 
     Raises:
-        ValueError: A backend is unknown, or no layer uses transformers' attention interface.
+        ValueError: A backend is unknown or has no layer to run, or no layer uses transformers'
+            attention interface.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
@@ -105,12 +106,22 @@ def enable(model: Model, backend: str | None = None, vision_backend: str | None 
             f"{type(model).__name__} cannot use Regard: none of its layers calls transformers' "
             "AttentionInterface"
         )
+    layers = [layer for layer in model.modules() if _calls_the_interface(layer)]
+    if backend is not None and all(map(is_vision, layers)):
+        raise ValueError(
+            f"backend is {backend!r}, but {type(model).__name__} has only vision layers; "
+            "pass vision_backend"
+        )
+    if vision_backend is not None and not any(map(is_vision, layers)):
+        raise ValueError(
+            f"vision_backend is {vision_backend!r}, but {type(model).__name__} has no vision "
+            "layers; pass backend"
+        )
     _warn_of_own_attention(model)
 
     _set_implementation(model)
-    for layer in model.modules():
-        if _calls_the_interface(layer):
-            force_backend(layer, (vision_backend or backend) if is_vision(layer) else backend)
+    for layer in layers:
+        force_backend(layer, vision_backend if is_vision(layer) else backend)
     pack_towers(model)
     return model
 

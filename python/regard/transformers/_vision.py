@@ -1,6 +1,5 @@
 """Packs a Qwen vision tower's images or windows into one call a layer."""
 
-import sys
 from functools import partial
 from typing import Any
 
@@ -24,29 +23,63 @@ class _Plans:
 
     def __init__(self) -> None:
         # Each entry holds its offsets, so that no other tensor can take their id.
-        self._entries: dict[int, tuple[Tensor, regard.Plan[Tensor]]] = {}
+        self._entries: dict[tuple[Any, ...], tuple[Tensor, regard.Plan[Tensor]]] = {}
 
     @untraced
-    def attend(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> Tensor:
-        if id(offsets) in self._entries:
-            return run(q, k, v, {}, self._entries[id(offsets)][1])[0]
-        longest = int(offsets.diff().max())  # One synchronisation, so that tiles suit the lengths.
+    def attend(
+        self,
+        layer: Any,
+        qkv: Tensor,
+        tables: tuple[Tensor, Tensor],
+        offsets: Tensor,
+        longest: int | None,
+    ) -> Tensor:
+        """`qkv` is `[tokens, 3, heads, size]`, and each table holds every angle twice."""
+        q, k, v = qkv.unbind(1)
+        pairs = q.shape[-1] // 2
+        q, k = regard.rotary(q, k, tables[0][:, :pairs], tables[1][:, :pairs])
+
+        # Layers may lie on different devices, or differ in dtype or layout.
+        key = id(offsets), layer.scaling, v.device, v.dtype, v.stride()
+        if key in self._entries:
+            return run(q, k, v, {}, self._entries[key][1])[0]
         options = selection_options(layer, causal=False) | {
             "scale": layer.scaling,
-            "cu_seqlens_q": offsets.to(q.device),
+            "cu_seqlens_q": offsets.to(q.device, non_blocking=q.is_cuda),
             "max_seqlen_q": longest,
             "max_seqlen_k": longest,
         }
         out, plan = run(q, k, v, options)
-        self._entries[id(offsets)] = offsets, plan
+        self._entries[key] = offsets, plan
         return out
 
 
-def _share_plans(
-    tower: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]
+def _length_bounds(tower: Any, grid: Tensor | None, keywords: dict[str, Any]) -> dict[str, int]:
+    """The tower's keywords for its longest frame and window, so that tiles suit the lengths.
+
+    Offsets that the caller made need not follow the grid, and get no bound from it.
+    """
+    bounds = {}
+    if grid is not None and all(keywords.get(x) is None for x in ("cu_seqlens", "max_seqlen")):
+        # The tower is about to read the grid on the host too, and nothing is queued yet.
+        bounds["max_seqlen"] = max((h * w for _, h, w in grid.tolist()), default=0)
+    if hasattr(tower, "window_size") and all(
+        keywords.get(x) is None for x in ("cu_window_seqlens", "max_window_seqlen")
+    ):
+        merge = tower.spatial_merge_size
+        bounds["max_window_seqlen"] = (tower.window_size // merge // tower.patch_size * merge) ** 2
+    return bounds
+
+
+@untraced
+def _begin_pass(
+    tower: Any, args: tuple[Any, ...], keywords: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A tower hands its keywords to every layer, so the plans live for just this pass."""
-    return args, keywords | {"regard_plans": _Plans()}
+    if tower.config._attn_implementation != NAME:
+        return args, keywords
+    grid = args[1] if len(args) > 1 else keywords.get("grid_thw")
+    return args, keywords | _length_bounds(tower, grid, keywords) | {"regard_plans": _Plans()}
 
 
 def _packed_forward(
@@ -64,10 +97,8 @@ def _packed_forward(
             layer, hidden_states, cu_seqlens, position_embeddings, max_seqlen, **keywords
         )
     refuse_dropout(layer.attention_dropout if layer.training else 0)
-    q, k, v = layer.qkv(hidden_states).unflatten(-1, (3, layer.num_heads, -1)).unbind(1)
-    rotate = sys.modules[type(layer).__module__].apply_rotary_pos_emb_vision
-    q, k = rotate(q, k, *position_embeddings)
-    out = (regard_plans or _Plans()).attend(layer, q, k, v, cu_seqlens)
+    qkv = layer.qkv(hidden_states).unflatten(-1, (3, layer.num_heads, -1))
+    out = (regard_plans or _Plans()).attend(layer, qkv, position_embeddings, cu_seqlens, max_seqlen)
     return layer.proj(out.flatten(1))
 
 
@@ -86,6 +117,6 @@ def pack_towers(model: nn.Module) -> None:
         if (
             isinstance(blocks, nn.ModuleList)
             and any(_is_packable(getattr(block, "attn", None)) for block in blocks)
-            and _share_plans not in module._forward_pre_hooks.values()
+            and _begin_pass not in module._forward_pre_hooks.values()
         ):
-            module.register_forward_pre_hook(_share_plans, with_kwargs=True)
+            module.register_forward_pre_hook(_begin_pass, with_kwargs=True)

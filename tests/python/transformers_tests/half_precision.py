@@ -1,7 +1,8 @@
 """bfloat16 checks that run alike on the CPU and on a GPU.
 
 Rounding builds up over layers, so no fixed tolerance is both safe and telling. Regard's distance
-from a float32 run is instead held to a small multiple of bfloat16 sdpa's distance from it.
+from a float32 run is instead held to a small multiple of that of transformers' own bfloat16
+attention.
 """
 
 import copy
@@ -21,24 +22,27 @@ LARGEST_USEFUL_DRIFT = 0.1  # Beyond this, rounding could hide a fault.
 @dataclass
 class Drift:
     ours: float
-    sdpa: float
+    baseline: float
     calls: list
 
     def check(self, backend, count):
         assert [call.backend for call in self.calls] == [backend] * count
+        self.check_error()
+
+    def check_error(self):
         assert not masked(self.calls)
-        assert self.sdpa < LARGEST_USEFUL_DRIFT
-        assert self.ours <= DRIFT_FACTOR * self.sdpa
+        assert self.baseline < LARGEST_USEFUL_DRIFT
+        assert self.ours <= DRIFT_FACTOR * self.baseline
 
 
 @torch.no_grad()
-def measure(model, forward, regard_forward=None):
+def measure(model, forward, regard_forward=None, baseline="sdpa", **backends):
     model = model.to(torch.bfloat16)
-    model.set_attn_implementation("sdpa")
+    model.set_attn_implementation(baseline)
     exact = forward(copy.deepcopy(model).float())
     rounded = forward(model)
     with regard.transformers.record() as calls:
-        ours = (regard_forward or forward)(regard.transformers.enable(model))
+        ours = (regard_forward or forward)(regard.transformers.enable(model, **backends))
     errors = [((x.float() - exact).norm() / exact.norm()).item() for x in (ours, rounded)]
     return Drift(*errors, calls)
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from . import half_precision
+from . import half_precision, qwen, qwen_checks
 
 GRIDS = [(1, 8, 8), (1, 6, 4), (1, 8, 6), (1, 8, 12)]
 # The full tower's depth and head size at an eighth of its width, with the same gain in each layer.
@@ -29,7 +29,7 @@ def test_tower_is_within_the_bound():
 def test_wrong_segments_break_the_bound(offsets):
     wrong = {"cu_seqlens": torch.tensor(offsets, dtype=torch.int32)}
     drift = half_precision.qwen3_tower_drift(GRIDS, "cpu", wrong, **NARROW)
-    assert drift.ours > 2 * half_precision.DRIFT_FACTOR * drift.sdpa
+    assert drift.ours > 2 * half_precision.DRIFT_FACTOR * drift.baseline
 
 
 def test_padded_bert_is_within_the_bound():
@@ -38,3 +38,11 @@ def test_padded_bert_is_within_the_bound():
 
 def test_left_padded_llama_is_within_the_bound():
     half_precision.left_padded_llama_drift("cpu").check("cpu", count=4)
+
+
+@pytest.mark.parametrize("family", qwen.FAMILIES)
+@pytest.mark.parametrize(
+    "check", [qwen_checks.check_tower, qwen_checks.check_forward, qwen_checks.check_generation]
+)
+def test_qwen_vl_is_within_the_bound(check, family):
+    check(family, "cpu", "cpu")

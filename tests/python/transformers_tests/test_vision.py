@@ -4,76 +4,77 @@ import copy
 
 import pytest
 import torch
-import transformers
-from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl
+from transformers import vision_utils
 
 import regard
 import regard.transformers
 
-from .half_precision import images
-from .support import DECODER, assert_close, build, compare_forward, compare_generation, masked, pair
-
-DEPTH = 4
-TOWER = {
-    "depth": DEPTH,
-    "hidden_size": 32,
-    "num_heads": 2,
-    "intermediate_size": 32,
-    "out_hidden_size": 64,
-    "patch_size": 2,
-    "initializer_range": 0.2,
-}
-DEEPSTACK = TOWER | {"deepstack_visual_indexes": [1]}
-TOWERS = {
-    "qwen2.5-vl": lambda: build(
-        modeling_qwen2_5_vl.Qwen2_5_VisionTransformerPretrainedModel,
-        **TOWER,
-        window_size=8,
-        fullatt_block_indexes=[1, 3],
-    ),
-    "qwen3-vl": lambda: build(transformers.Qwen3VLVisionModel, **DEEPSTACK),
-    "qwen3-vl-moe": lambda: build(transformers.Qwen3VLMoeVisionModel, **DEEPSTACK),
-}
-GRIDS = [(1, 6, 10), (2, 4, 4), (1, 2, 2)]
+from . import qwen
+from .qwen import DEPTH, FAMILIES, GRIDS, TEXT_DEPTH, tower_inputs
+from .support import assert_close, compare_forward, compare_generation, llama, masked, pair
 
 
-def inputs_for(tower, grids=GRIDS):
-    return dict(zip(["hidden_states", "grid_thw"], images(tower.config, grids), strict=True))
+def spy_on(name, monkeypatch):
+    """The keywords of each later call to a function of Regard."""
+    calls, function = [], getattr(regard, name)
+
+    def noted(*args, **keywords):
+        calls.append(keywords)
+        return function(*args, **keywords)
+
+    monkeypatch.setattr(regard, name, noted)
+    return calls
 
 
-@pytest.mark.parametrize("name", TOWERS)
+@pytest.mark.parametrize("name", [*FAMILIES, "qwen3-vl-moe"])
 def test_one_call_a_layer(name):
-    eager, ours = pair(TOWERS[name]())
+    eager, ours = pair(qwen.tower(name))
     for grids in (GRIDS, GRIDS[::-1]):  # As many tokens, so a stale plan would still run.
-        calls = compare_forward(eager, ours, inputs_for(eager, grids), real=...)
+        calls = compare_forward(eager, ours, tower_inputs(eager, grids), real=...)
         assert len(calls) == DEPTH
         assert all(call.config.vision for call in calls)
         assert not masked(calls)
 
 
-@pytest.mark.parametrize(("name", "expected"), [("qwen2.5-vl", 2), ("qwen3-vl", 1)])
-def test_layers_share_a_plan(name, expected, monkeypatch):
-    plans, plan = [], regard.plan
+@pytest.mark.parametrize(("name", "bounds"), [("qwen2.5-vl", [64, 280]), ("qwen3-vl", [280])])
+def test_layers_share_a_plan_that_knows_the_longest_sequence(name, bounds, monkeypatch):
+    plans, rotations = spy_on("plan", monkeypatch), spy_on("rotary", monkeypatch)
+    tower = regard.transformers.enable(qwen.tower(name))
+    tower(**tower_inputs(tower))
+    assert [plan["max_seqlen_q"] for plan in plans] == bounds
+    assert [int(plan["cu_seqlens_q"].diff().max()) for plan in plans] == bounds
+    assert len(rotations) == DEPTH
 
-    def counted(*args, **options):
-        plans.append(options)
-        return plan(*args, **options)
 
-    monkeypatch.setattr(regard, "plan", counted)
-    tower = regard.transformers.enable(TOWERS[name]())
-    tower(**inputs_for(tower))
-    assert len(plans) == expected
+@pytest.mark.parametrize("name", FAMILIES)
+def test_offsets_from_the_caller_get_no_bound_from_the_grid(name):
+    eager, ours = pair(qwen.tower(name))
+    inputs = tower_inputs(eager)
+    inputs["cu_seqlens"] = torch.tensor([0, len(inputs["hidden_states"])], dtype=torch.int32)
+    if name == "qwen2.5-vl":
+        windows = vision_utils.get_vision_window_index(inputs["grid_thw"], 2, 32, 2)
+        inputs["window_index"], inputs["cu_window_seqlens"] = windows
+    compare_forward(eager, ours, inputs, real=...)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_forward_pass_needs_no_no_grad(name):
+    eager, ours = pair(qwen.tower(name))
+    result = ours(**tower_inputs(eager)).last_hidden_state
+    assert_close(result, eager(**tower_inputs(eager)).last_hidden_state)
+    with pytest.raises(RuntimeError, match="no backward pass"):
+        result.sum().backward()
 
 
 def test_a_tower_is_right_without_packing():
-    eager, ours = TOWERS["qwen3-vl"](), TOWERS["qwen3-vl"]()
+    eager, ours = qwen.tower("qwen3-vl"), qwen.tower("qwen3-vl")
     ours.set_attn_implementation("regard")
-    assert len(compare_forward(eager, ours, inputs_for(eager), real=...)) == 4 * DEPTH
+    assert len(compare_forward(eager, ours, tower_inputs(eager), real=...)) == 4 * DEPTH
 
 
 def test_a_copy_uses_its_own_weights_and_can_leave_regard():
-    eager, ours = pair(TOWERS["qwen3-vl"]())
-    copied, inputs = copy.deepcopy(ours), inputs_for(eager)
+    eager, ours = pair(qwen.tower("qwen3-vl"))
+    copied, inputs = copy.deepcopy(ours), tower_inputs(eager)
     torch.nn.init.zeros_(ours.blocks[0].attn.qkv.weight)
     assert len(compare_forward(eager, copied, inputs, real=...)) == DEPTH
     copied.set_attn_implementation("sdpa")
@@ -83,21 +84,39 @@ def test_a_copy_uses_its_own_weights_and_can_leave_regard():
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_a_whole_model_with_a_backend_for_each_part(cache):
-    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
-    model = build(
-        transformers.Qwen3VLForConditionalGeneration,
-        vision_config=DEEPSTACK,
-        text_config=DECODER | {"rope_parameters": rope},
-        image_token_id=5,
-    )
-    eager, ours = pair(model)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_whole_model_with_a_backend_for_each_part(name, cache):
+    eager, ours = pair(qwen.whole_model(name))
     regard.transformers.enable(ours, backend="cpu", vision_backend="reference")
-    pixels, grid = images(model.config.vision_config, [(1, 4, 4), (1, 2, 4)])
-    ids = torch.tensor([[7, 5, 5, 5, 5, 8, 9], [0, 0, 0, 7, 5, 5, 9]])
-    inputs = {"input_ids": ids, "attention_mask": (ids != 0).long()}
-    inputs |= {"mm_token_type_ids": (ids == 5).int(), "pixel_values": pixels}
-    inputs |= {"image_grid_thw": grid}
+    inputs = qwen.prompts(eager)
+    compare_forward(eager, ours, inputs)
     calls = compare_generation(eager, ours, inputs, cache_implementation=cache)
-    assert [call.backend for call in calls] == ["reference"] * DEPTH + ["cpu"] * 2 * 6
+    assert [call.backend for call in calls] == ["reference"] * DEPTH + ["cpu"] * TEXT_DEPTH * 6
     assert not masked(calls)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "environment", "vision", "text"),
+    [
+        ({"backend": "reference"}, {}, "cpu", "reference"),
+        ({"vision_backend": "reference"}, {}, "reference", "cpu"),
+        ({}, {"REGARD_BACKEND": "reference"}, "cpu", "reference"),
+        ({}, {"REGARD_VISION_BACKEND": "reference"}, "reference", "cpu"),
+        ({"backend": "cpu"}, {"REGARD_VISION_BACKEND": "reference"}, "reference", "cpu"),
+        ({"vision_backend": "cpu"}, {"REGARD_VISION_BACKEND": "reference"}, "cpu", "cpu"),
+    ],
+)
+def test_vision_and_text_are_forced_apart(arguments, environment, vision, text, monkeypatch):
+    for variable, value in environment.items():
+        monkeypatch.setenv(variable, value)
+    model = regard.transformers.enable(qwen.whole_model("qwen3-vl"), **arguments)
+    with torch.no_grad(), regard.transformers.record() as calls:
+        model(**qwen.prompts(model))
+    assert [call.backend for call in calls] == [vision] * DEPTH + [text] * TEXT_DEPTH
+
+
+def test_a_backend_with_no_layer_to_run_is_refused():
+    with pytest.raises(ValueError, match=r"^backend is 'cpu'.*only vision.*pass vision_backend"):
+        regard.transformers.enable(qwen.tower("qwen3-vl"), backend="cpu")
+    with pytest.raises(ValueError, match=r"^vision_backend is 'cpu'.*no vision.*pass backend"):
+        regard.transformers.enable(llama(), vision_backend="cpu")
