@@ -6,7 +6,7 @@ import json
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 import regard
 from regard import _core
@@ -46,15 +46,15 @@ def _plain(capabilities: regard.Capabilities) -> dict[str, str | list[str]]:
 
 
 def _table(declared: dict[str, dict[str, str | list[str]]]) -> Table:
-    table = Table("", *declared, box=box.SIMPLE_HEAD)
+    """One row for each range of sizes and for each member of a set, so that it fits 80 columns."""
+    columns = (Column(name, min_width=len(name)) for name in declared)
+    table = Table(Column(no_wrap=True), *columns, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
     for field in dataclasses.fields(regard.Capabilities):
-        if field.name == "features":
-            continue
         values = [backend.get(field.name, "-") for backend in declared.values()]
-        cells = [value if isinstance(value, str) else ", ".join(value) or "-" for value in values]
-        table.add_row(field.name, *cells)
-    table.add_section()
-    for feature in sorted({name for backend in declared.values() for name in backend["features"]}):
-        marks = ["yes" if feature in backend["features"] else "-" for backend in declared.values()]
-        table.add_row(feature, *marks)
+        if isinstance(values[0], str):
+            table.add_row(field.name, *map(str, values))
+            continue
+        table.add_row(field.name)
+        for member in sorted({member for members in values for member in members}):
+            table.add_row(f"  {member}", *("yes" if member in one else "-" for one in values))
     return table
