@@ -17,7 +17,7 @@ from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl
 
 import regard.transformers
 
-# Rounding alone moves the output by a few hundredths over these depths.
+# Of the output's norm. It leaves room for bfloat16 rounding, which builds up over the layers.
 LARGEST_DIFFERENCE = 0.06
 
 

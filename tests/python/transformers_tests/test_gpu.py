@@ -67,6 +67,29 @@ def test_tower_layers_never_wait_for_the_gpu(family, backend, sync_mode):
         tower(**inputs)
 
 
+@pytest.mark.parametrize("family", qwen.FAMILIES)
+@torch.no_grad()
+def test_a_graph_can_capture_tower_layers(family, backend):
+    """PyTorch's guard sees only its own waits; a capture also fails on one of Regard's."""
+    tower = qwen.tower(family).to("cuda", torch.bfloat16)
+    regard.transformers.enable(tower, vision_backend=backend)
+    seen = []
+    for block in tower.blocks:
+        block.register_forward_hook(lambda *call: seen.append(call), with_kwargs=True)
+    tower(**qwen.tower_inputs(tower, device="cuda"))
+    assert len(seen) == qwen.DEPTH
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):  # Without the pass's plans, each layer also plans in here.
+        results = [
+            (block.forward(*args, **keywords | {"regard_plans": None}), expected)
+            for block, args, keywords, expected in seen
+        ]
+    graph.replay()
+    for actual, expected in results:
+        torch.testing.assert_close(actual, expected)
+
+
 def test_full_size_qwen3_vl_tower_matches_sdpa(hopper):
     grids = [(1, 64, 64), (1, 40, 30), (1, 60, 60), (1, 68, 120)]
     drift = half_precision.qwen3_tower_drift(grids, "cuda")
