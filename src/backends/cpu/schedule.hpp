@@ -49,7 +49,7 @@ class Schedule {
   Task task(const Wave& wave, std::int64_t index) const;
 
  private:
-  Division split_keys(std::int64_t sequence) const;
+  Division split_keys(std::int64_t index) const;
   void deal_rows(Division& division, double task_cost) const;
 
   const Request& request_;

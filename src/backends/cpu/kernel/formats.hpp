@@ -63,13 +63,14 @@ void encode(std::byte* address, Floats x) {
   }
 }
 
-/// Packs `count` elements that lie `stride` apart, with zeros after them, and decodes them.
+/// Decodes up to `kLanes` of `count` elements that lie `stride` apart, with zeros after them.
 template <DType kType>
 [[gnu::noinline]] Floats gather(const std::byte* from, std::ptrdiff_t stride, int count) {
   constexpr std::ptrdiff_t kBytes = size_of(kType);
   std::byte packed[kLanes * kBytes]{};
-  for (int i = 0; i < count; ++i)
+  for (int i = 0; i < kLanes && i < count; ++i) {
     std::memcpy(packed + i * kBytes, from + i * stride * kBytes, kBytes);
+  }
   return decode<kType>(packed);
 }
 
@@ -89,8 +90,7 @@ template <DType kType>
     return;
   }
   for (; done < size; done += kLanes) {
-    const int count = std::min(kLanes, size - done);
-    store(to + done, gather<kType>(from + done * stride * kBytes, stride, count));
+    store(to + done, gather<kType>(from + done * stride * kBytes, stride, size - done));
   }
 }
 
