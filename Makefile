@@ -12,10 +12,9 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 CXX_SOURCES = $(shell find examples include python src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
 # Without isolation the build folder stays valid, so all targets share one compile of the library.
-# SKBUILD=OFF keeps the C++ package's install rules, which a test uses.
 # The arguments are the extras, and whether to build the C++ tests.
 install_package = $(PIP) install --quiet --no-build-isolation -Cbuild-dir=$(BUILD) \
-	-Ccmake.define.SKBUILD=OFF -Ccmake.define.GTest_ROOT=$(CURDIR)/.venv/gtest/usr \
+	-Ccmake.define.GTest_ROOT=$(CURDIR)/.venv/gtest/usr \
 	-Ccmake.define.REGARD_CUDA=$(REGARD_CUDA) -Ccmake.define.REGARD_WERROR=$(REGARD_WERROR) \
 	-Ccmake.define.REGARD_TESTS=$(2) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON '.$(1)'
 

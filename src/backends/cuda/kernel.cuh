@@ -3,7 +3,7 @@
 #pragma once
 
 #include "backends/cuda/epilogue.cuh"
-#include "backends/cuda/launch.hpp"
+#include "backends/cuda/kernels.hpp"
 #include "backends/cuda/scores.cuh"
 #include "backends/cuda/work.cuh"
 #include "device/padding.cuh"
@@ -73,9 +73,7 @@ __device__ void attend(const Params& params, const Work& work, typename Cores::S
 template <class Tile>
 __global__ void __launch_bounds__(Tile::Cores::kShape.threads(), Tile::Cores::kShape.blocks_per_sm)
     attention_kernel(const __grid_constant__ Params params) {
-#ifdef __CUDA_ARCH__
   using Cores = typename Tile::Cores;
-  static_assert(__CUDA_ARCH__ >= Cores::kLeastArchitecture);
   extern __shared__ __align__(16) std::byte shared_bytes[];
   auto& [tiles, source] = *reinterpret_cast<SharedStorage<Cores>*>(shared_bytes);
   constexpr int kWarps = Cores::kShape.warps;
@@ -94,14 +92,12 @@ __global__ void __launch_bounds__(Tile::Cores::kShape.threads(), Tile::Cores::kS
     attend<Cores>(params, source.work(), tiles, warp);
     __syncthreads();
   }
-#endif
 }
 
 template <class Tile>
 Kernel make_kernel() {
-  constexpr int kSharedBytesPerBlock = (Tile::Cores::kLeastArchitecture < 800 ? 64 : 99) * 1024;
   constexpr int kBytes = sizeof(SharedStorage<typename Tile::Cores>);
-  static_assert(kBytes <= kSharedBytesPerBlock);
+  static_assert(kBytes <= Tile::Cores::kMostSharedBytes);
   return {reinterpret_cast<const void*>(attention_kernel<Tile>), Tile::Cores::kShape, kBytes};
 }
 

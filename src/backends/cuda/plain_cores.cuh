@@ -13,7 +13,7 @@ class PlainCores {
  public:
   using Element = float;
   static constexpr TileShape kShape = kPlainTile;
-  static constexpr int kLeastArchitecture = 750;
+  static constexpr int kMostSharedBytes = 64 * 1024;  // SM 7.5.
   static constexpr bool kVectorRows = false;
 
   /// Queries and keys pass through shared memory this many channels at a time.

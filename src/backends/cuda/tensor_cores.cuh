@@ -17,7 +17,7 @@ class TensorCores {
  public:
   using Element = ElementType;
   static constexpr TileShape kShape = kTileShape;
-  static constexpr int kLeastArchitecture = 800;
+  static constexpr int kMostSharedBytes = 99 * 1024;  // SM 8.6 and 12.0.
   static constexpr bool kVectorRows = true;
 
   /// An odd number of 16-byte chunks in a row puts eight rows in different banks.

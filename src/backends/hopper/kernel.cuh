@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/hopper/consumer.cuh"
-#include "backends/hopper/launch.hpp"
+#include "backends/hopper/kernels.hpp"
 #include "backends/hopper/producer.cuh"
 #include "device/padding.cuh"
 

@@ -1,0 +1,111 @@
+// The GPU backends' choices of tile and split, which are made on the host.
+#include <gtest/gtest.h>
+
+#include <array>
+#include <cstdint>
+
+#include "backends/cuda/tiles.hpp"
+#include "backends/hopper/tiles.hpp"
+#include "regard/regard.hpp"
+
+namespace regard {
+namespace {
+
+constexpr int kMultiprocessors = 132;
+
+struct Shape {
+  std::int64_t batch = 1;
+  std::int64_t queries = 1;
+  std::int64_t keys = queries;
+  std::int64_t size = 64;
+  std::int64_t heads = 16;
+  std::int64_t kv_heads = heads;
+};
+
+/// Planning reads no array, so one address stands for them all.
+TensorView unread(DType dtype, std::initializer_list<std::int64_t> shape) {
+  alignas(16) static const std::array<std::byte, 16> kNowhere{};
+  return TensorView::contiguous(kNowhere.data(), dtype, shape);
+}
+
+Request dense(const Shape& shape, const Options& options = {}) {
+  const TensorView keys =
+      unread(DType::bfloat16, {shape.batch, shape.keys, shape.kv_heads, shape.size});
+  const TensorView queries =
+      unread(DType::bfloat16, {shape.batch, shape.queries, shape.heads, shape.size});
+  return make_request({.q = queries, .k = keys, .v = keys}, options);
+}
+
+hopper::TileShape hopper_tile(const Request& request) {
+  return hopper::kTiles.at(hopper::choose_tile(request, kMultiprocessors)).shape;
+}
+
+cuda::TileShape cuda_tile(const Request& request) {
+  return cuda::kTiles.at(cuda::choose_tile(request));
+}
+
+TEST(HopperTiles, HeadSizesRunOnTheNextLargerKernel) {
+  for (const auto& [size, kernel] :
+       {std::pair{8, 32}, {32, 32}, {40, 64}, {64, 64}, {72, 72}, {80, 80}, {88, 96}, {104, 128}}) {
+    EXPECT_EQ(hopper_tile(dense({.queries = 500, .size = size})).head_size, kernel);
+  }
+}
+
+TEST(HopperTiles, GrowWithTheLength) {
+  for (const int size : {64, 72, 80, 96, 128}) {
+    EXPECT_EQ(hopper_tile(dense({.batch = 500, .queries = 40, .size = size})).queries(), 64);
+    EXPECT_GE(hopper_tile(dense({.batch = 8, .queries = 6000, .size = size})).queries(), 128);
+  }
+}
+
+TEST(HopperTiles, ANarrowWindowCountsAsShort) {
+  EXPECT_EQ(hopper_tile(dense({.batch = 8, .queries = 6000}, {.window = {32, 32}})).queries(), 64);
+}
+
+TEST(HopperTiles, OneLongSequenceAmongShortOnesDecides) {
+  const TensorView rows = unread(DType::bfloat16, {16000 + 999 * 20, 16, 80});
+  Options options{.cu_seqlens_q = unread(DType::int32, {1001})};
+  EXPECT_EQ(hopper_tile(make_request({rows, rows, rows}, options)).queries(), 64);
+  options.max_seqlen_q = options.max_seqlen_k = 16000;
+  EXPECT_GE(hopper_tile(make_request({rows, rows, rows}, options)).queries(), 128);
+}
+
+TEST(CudaTiles, CoverEveryHeadSizeAndOption) {
+  for (int size = 8; size <= kMaxHeadSize; size += 8) {
+    for (const int queries : {1, 50, 4000}) {
+      EXPECT_GE(cuda_tile(dense({.queries = queries, .size = size})).head_size, size);
+      const cuda::TileShape capped =
+          cuda_tile(dense({.queries = queries, .size = size}, {.softcap = 30}));
+      EXPECT_GE(capped.head_size, size);
+      EXPECT_TRUE(capped.general);
+    }
+  }
+}
+
+TEST(CudaTiles, OneLongDecodeFillsTheDevice) {
+  constexpr int kBlocks = 1000;
+  const Request request = dense({.keys = 100000, .size = 128, .heads = 8, .kv_heads = 2});
+  const cuda::TileShape tile = cuda_tile(request);
+  EXPECT_EQ(tile.rows(), 16);
+  EXPECT_EQ(cuda::most_items(request, tile) * cuda::choose_splitting(request, tile, kBlocks).most,
+            kBlocks);
+}
+
+TEST(CudaTiles, ALargePrefillIsNotSplit) {
+  const Request request = dense({.batch = 4, .queries = 4000, .size = 128});
+  EXPECT_EQ(cuda_tile(request).rows(), 128);
+  EXPECT_EQ(cuda::choose_splitting(request, cuda_tile(request), 264).most, 1);
+}
+
+TEST(GpuTiles, IgnoreTheBatchWhenAskedTo) {
+  const Options invariant{.batch_invariant = true};
+  const Request alone = dense({.keys = 9000}, invariant);
+  const Request among_others = dense({.batch = 300, .queries = 700, .keys = 9000}, invariant);
+  EXPECT_EQ(hopper::choose_tile(alone, kMultiprocessors),
+            hopper::choose_tile(among_others, kMultiprocessors));
+  EXPECT_EQ(cuda::choose_tile(alone), cuda::choose_tile(among_others));
+  EXPECT_EQ(cuda::choose_splitting(alone, cuda_tile(alone), 1000).most, 1);
+}
+
+}  // namespace
+}  // namespace regard
