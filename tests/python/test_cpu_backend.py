@@ -109,6 +109,13 @@ def test_split_keys_are_right_with_the_same_bits_on_any_threads(isa, dtype, opti
             assert_same_bits(alone, CPU.run(problem))
 
 
+def test_much_padding_is_cleared_by_several_threads():
+    sequences = normal("cpu", [3, 40, 0], heads=4)
+    with threads(3):
+        for layout in ("ragged", "left_padded"):
+            CPU.check(sequences.arranged(layout, spare=1100))
+
+
 def test_more_split_sequences_than_run_at_once(isa):
     sequences = normal("cpu", [32] * 13, [4096] * 13, heads=4, kv_heads=1, size=4)
     CPU.check(sequences.arranged(dtype=torch.float32))

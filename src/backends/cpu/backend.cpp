@@ -37,14 +37,20 @@ void clear_token(const Tensors& tensors, std::int64_t outer, std::int64_t token)
 void clear_padding(const Batch& batch, const Tensors& tensors, int threads) {
   const Sequences& queries = batch.queries;
   const TensorView& out = tensors.out;
+  const auto owned_by = [&](std::int64_t outer) {
+    return queries.offsets ? Span{0, index_at(queries.offsets, batch.size)} : queries.span(outer);
+  };
+  std::int64_t spare = 0;
   for (std::int64_t outer = 0; outer < out.shape[0]; ++outer) {
-    const Span owned =
-        queries.offsets ? Span{0, index_at(queries.offsets, batch.size)} : queries.span(outer);
-    const std::int64_t spare = queries.tokens - owned.length;
-    if (spare == 0) continue;
-    const bool large = spare * out.shape[2] * out.shape[3] > kParallelElements;
-#pragma omp parallel for num_threads(threads) if (large)
-    for (std::int64_t i = 0; i < spare; ++i) {
+    spare += queries.tokens - owned_by(outer).length;
+  }
+  if (spare == 0) return;
+  const bool large = spare * out.shape[2] * out.shape[3] > kParallelElements;
+#pragma omp parallel num_threads(threads) if (large)
+  for (std::int64_t outer = 0; outer < out.shape[0]; ++outer) {
+    const Span owned = owned_by(outer);
+#pragma omp for nowait
+    for (std::int64_t i = 0; i < queries.tokens - owned.length; ++i) {
       clear_token(tensors, outer, i < owned.start ? i : i + owned.length);
     }
   }
