@@ -24,10 +24,12 @@ void* shifted(void* address, std::uintptr_t bytes) {
 }
 
 /// Drawing a gigabyte of normals takes many seconds, so short runs are copied from random places
-/// in a pool. Runs have a prime length, and so do not line up with rows.
+/// in a pool. Runs have a prime length, and so do not line up with rows. Each element gets a random
+/// sign, or some queries would equal a key, and those few peaked rows would set the error.
 void fill_normal(std::byte* begin, std::byte* end, DType dtype) {
   constexpr std::size_t kPool = std::size_t{1} << 18U;
-  constexpr std::size_t kRun = 251;
+  constexpr std::size_t kRun = 61;  // One random number holds its signs.
+  constexpr int kSignBit = 7;       // Of an element's last byte.
   const std::size_t size = size_of(dtype);
   std::mt19937_64 random(kSeed);
   std::normal_distribution<double> normal;
@@ -36,7 +38,12 @@ void fill_normal(std::byte* begin, std::byte* end, DType dtype) {
     store_real(&pool[at], dtype, normal(random));
   while (begin != end) {
     const std::size_t bytes = std::min<std::size_t>(kRun * size, end - begin);
-    begin = std::copy_n(&pool[random() % kPool * size], bytes, begin);
+    std::copy_n(&pool[random() % kPool * size], bytes, begin);
+    std::uint64_t signs = random();
+    for (std::size_t last = size - 1; last < bytes; last += size, signs >>= 1U) {
+      begin[last] ^= static_cast<std::byte>((signs & 1U) << kSignBit);
+    }
+    begin += bytes;
   }
 }
 
