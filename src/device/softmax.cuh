@@ -21,7 +21,7 @@ template <class Element>
 class OnlineSoftmax {
  public:
   /// A lane's share of a tile's weights: packed pairs for tensor cores, or plain floats.
-  static constexpr int kPerRegister = sizeof(float) / sizeof(Element);
+  static constexpr int kPerRegister = std::is_same_v<Element, float> ? 1 : 2;
   using Register = std::conditional_t<kPerRegister == 1, float, std::uint32_t>;
 
   /// Starts new rows with no tile, for a caller that also zeroes its output.
