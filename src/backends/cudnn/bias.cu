@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 }  // namespace
 
 void launch_write_bias(const Slots& slots, const Masking& masking, cudaStream_t stream) {
-  const unsigned blocks = device::grid_size((masking.rows() + kBlockWarps - 1) / kBlockWarps);
+  const dim3 blocks = device::grid_size((masking.rows() + kBlockWarps - 1) / kBlockWarps);
   write_bias<<<blocks, kBlockThreads, 0, stream>>>(slots, masking);
   device::check_cuda(cudaGetLastError(), "launching the kernel that writes cuDNN's bias");
 }
@@ -70,7 +70,7 @@ void launch_write_bias(const Slots& slots, const Masking& masking, cudaStream_t 
 void launch_clear_masked_rows(const Slots& slots, const Masking& masking, const Results& results,
                               cudaStream_t stream) {
   const std::int64_t items = std::int64_t{slots.max_queries} * results.heads;
-  const dim3 grid(device::grid_size((items + kBlockThreads - 1) / kBlockThreads), slots.sequences);
+  const dim3 grid = device::grid_size((items + kBlockThreads - 1) / kBlockThreads, slots.sequences);
   clear_masked_rows<<<grid, kBlockThreads, 0, stream>>>(slots, masking, results);
   device::check_cuda(cudaGetLastError(), "launching the kernel that clears masked rows");
 }

@@ -18,7 +18,7 @@ constexpr std::int64_t kRowAlignment = 8;  // 16 bytes of either dtype.
 /// and an axis of one entry may have any stride, even one that cuDNN would refuse.
 Strides strides_of(std::string_view name, const TensorView& tensor, int heads, std::int64_t row) {
   Strides strides{heads * row, row};
-  if (!tensor) return strides;
+  if (!tensor || tensor.elements() == 0) return strides;
   const std::int64_t token = tensor.strides[kTokenAxis];
   if (tensor.shape[kTokenAxis] > 1 || (token > 0 && token % kRowAlignment == 0)) {
     strides.token = token;

@@ -14,7 +14,7 @@
 namespace regard::cudnn {
 
 /// The longest sequence that a plan declares, unless the batch may hold a longer one.
-inline constexpr std::int64_t kFixedLength = 1 << 17;
+inline constexpr std::int64_t kFixedLength = 1 << 20;
 inline constexpr std::int64_t kMostSlots = 1 << 15;
 
 /// Rounds up to 8, 16, 32 or 64. Beyond that empty slots cost time, so a step adds at most 1/8.

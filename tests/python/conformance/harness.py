@@ -9,7 +9,7 @@ import torch
 
 import regard
 
-from . import compare, memory, oracle
+from . import compare, limits, memory, oracle
 
 DTYPES = {
     "float64": torch.float64,
@@ -128,16 +128,18 @@ class Backend:
     def options_for(self, problem, out):
         """The options that force this backend, with the log-sum-exp if it offers one.
 
-        If its capabilities do not cover the problem, checks the refusal and raises `RefusedError`.
+        If it does not offer what the problem needs, checks the refusal and raises `RefusedError`.
         """
         offers_lse = "lse" in self.capabilities.features
         options = {"backend": self.name, "return_lse": offers_lse} | problem.options
         missing = self.missing(problem, out)
-        if not missing:
+        declined = None if missing else limits.plan_time_refusal(self.name, problem)
+        if not missing and not declined:
             return options
-        with pytest.raises(regard.Unsupported) as refusal:
+        with pytest.raises(regard.Unsupported, match=declined) as refusal:
             regard.attention(*problem.arrays, out=out, **options)
-        assert {reason.code for reason in refusal.value.selection.rejected[self.name]} == missing
+        codes = {reason.code for reason in refusal.value.selection.rejected[self.name]}
+        assert codes == (missing or {"plan_failed"})
         assert out.isnan().all()
         raise RefusedError(self.name)
 

@@ -9,6 +9,7 @@ import torch
 import regard
 
 from .compare import assert_rows, assert_same_bits
+from .limits import FIXED_STRIDES
 from .problems import normal, ramp
 
 
@@ -89,6 +90,10 @@ def test_one_plan_serves_layers_with_other_addresses_and_strides(backend):
     plan = backend.plan(normal(backend.device, *lengths).arranged())
     for style in ("contiguous", "fused", "head_major", "spaced", "contiguous"):
         layer = normal(backend.device, *lengths).arranged(style=style)
+        if style != "contiguous" and backend.name in FIXED_STRIDES:
+            with pytest.raises(ValueError, match="plan with arrays of this layout"):
+                plan(*layer.arrays, out=layer.new_out())
+            continue
         backend.verify(layer, plan(*layer.arrays, out=layer.new_out()))
 
 

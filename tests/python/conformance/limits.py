@@ -1,0 +1,19 @@
+"""What a backend documents that it cannot do, although no capability can say so."""
+
+# Backends whose plans fix token and head strides, and refuse a run with others.
+FIXED_STRIDES = {"cudnn"}
+
+
+def plan_time_refusal(name, problem):
+    """Words of the reason with which this backend must decline the problem, or None."""
+    if name != "cudnn":
+        return None
+    if problem.options.get("scale", 1) <= 0:
+        return "positive scale"
+    if any(
+        array.numel() and array.shape[axis] > 1 and array.stride(axis) == 0
+        for array in problem.arrays
+        for axis in (-3, -2)
+    ):
+        return "positive strides"
+    return None
