@@ -99,8 +99,10 @@ __device__ inline void load_matrices_transposed(std::uint32_t (&m)[4], SharedAdd
 
 /// Starts copying 16 bytes, or if not `real`, writing zeros without reading `from`.
 __device__ inline void copy_async(SharedAddress to, const void* from, bool real) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(real ? 16 : 0));
+  asm volatile(
+      "{.reg .pred ignore; setp.eq.b32 ignore, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, ignore;}" ::"r"(to),
+      "l"(from), "r"(static_cast<int>(real)));
 }
 
 __device__ inline void copy_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }

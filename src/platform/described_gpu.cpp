@@ -11,8 +11,12 @@ std::string DescribedGpu::name() const {
 std::vector<std::string> DescribedGpu::candidates(const Config& config) const {
   const bool encodes =
       config.attn_type == AttnType::encoder || config.attn_type == AttnType::encoder_only;
-  if (config.vision || encodes) return {"hopper", "cudnn", "cuda"};
-  // A decoder's shapes change at every step, and cuDNN builds a plan for each kind.
+  // cuDNN is ahead of `cuda` where it has kernels for the newer tensor cores. But a decoder's
+  // shapes change at every step, and cuDNN builds a plan for each kind.
+  const int generation = info_.compute_capability / 10;
+  if ((config.vision || encodes) && (generation == 9 || generation == 10)) {
+    return {"hopper", "cudnn", "cuda"};
+  }
   return {"hopper", "cuda", "cudnn"};
 }
 

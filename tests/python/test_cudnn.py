@@ -55,9 +55,11 @@ def run_python(script, *first_on_path):
     return done.stdout.strip()
 
 
-@pytest.mark.parametrize("platform", ["cuda:sm80", "cuda:sm100", "cuda:sm120"])
-def test_vision_goes_to_cudnn_where_hopper_cannot_run(platform):
-    assert regard.select(VISION, platform=platform).backend == "cudnn"
+@pytest.mark.parametrize(
+    ("sm", "first"), [(80, "cuda"), (89, "cuda"), (100, "cudnn"), (103, "cudnn"), (120, "cuda")]
+)
+def test_the_order_for_vision_where_hopper_cannot_run(sm, first):
+    assert regard.select(VISION, platform=f"cuda:sm{sm}").backend == first
 
 
 def test_cudnn_is_next_after_hopper():

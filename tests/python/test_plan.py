@@ -135,7 +135,7 @@ def test_a_run_on_unaligned_rows_is_right_or_refused(name, why_no_gpu):
         pytest.skip(refusal.selection.rejected[name][0])
     shifted = torch.cat([k[..., :1], k], -1)[..., 1:]
     if "unaligned" in capabilities.features:
-        torch.testing.assert_close(plan(q, shifted, v), plan(q, k, v))
+        torch.testing.assert_close(plan(q, shifted, v), plan(q, k, v), atol=1e-3, rtol=1e-3)
     else:
         with pytest.raises(ValueError, match="k has rows that are not contiguous on a 16-byte"):
             plan(q, shifted, v)

@@ -10,26 +10,29 @@ namespace regard::cuda {
 
 /// A key's place along the first two axes of k and v.
 struct KeyPlace {
-  std::int64_t outer;  // Unchecked until `row`, so that its load can stay in flight.
-  int token;           // Negative: there is no such key.
+  std::uint32_t block;  // Untouched until `row`, so that its load can stay in flight.
+  int token;            // Negative: there is no such key.
 
-  /// Null for a key that must not be read: past the end, or in a block that does not exist.
-  __device__ const std::byte* row(const Params& params, const Array& array, int kv_head) const {
-    const bool real = token >= 0 && static_cast<std::uint64_t>(outer) <
-                                        static_cast<std::uint64_t>(params.pages.blocks);
-    return real ? array.at(outer, token, kv_head) : nullptr;
+  /// `base` is the work's pointer into `array`. Null for a key that must not be read: one past the
+  /// end, or in a block that does not exist.
+  __device__ const std::byte* row(const Params& params, const Array& array,
+                                  const std::byte* base) const {
+    const std::byte* address =
+        base + block * array.strides[0] + static_cast<std::uint32_t>(token) * array.strides[1];
+    return token >= 0 && block < params.pages.blocks ? address : nullptr;
   }
 };
 
 template <bool kGeneral>
 __device__ KeyPlace locate_key(const Params& params, const Work& work, int column) {
-  if (column >= work.columns.end) return {0, -1};
-  const int key = kGeneral && work.key_list != nullptr ? work.key_list[column] : column;
-  if (key < 0) return {0, -1};
-  const Array& table = params.pages.table;
-  if (!table) return {work.sequence, work.keys.start + key};
-  const int entry = static_cast<int>(static_cast<unsigned>(key) / params.pages.block_size);
-  return {table.index(table.at(work.sequence, entry)), key - entry * params.pages.block_size};
+  int key = column < work.columns.end ? column : -1;
+  if (kGeneral && work.key_list != nullptr && key >= 0) key = work.key_list[column];
+  if (!params.pages.table || key < 0) return {0, key};
+  const auto& [table, block_size, blocks] = params.pages;
+  const int entry = block_size.divide(key);
+  // Every real block's number lies in the low half of an int64 entry.
+  return {__ldg(reinterpret_cast<const std::uint32_t*>(work.table_row + entry * table.strides[1])),
+          key - entry * block_size.value};
 }
 
 /// Null for a row past the sequence's end.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <limits>
 
 #include "backends/cuda/params.cuh"
 #include "backends/cuda/passes.cuh"
@@ -44,8 +45,12 @@ Params plan_params(const Request& request) {
   const auto& [config, batch, tensors, validate] = request;
   Params params{};
   params.batch = device::BatchSpans::of(batch);
-  params.pages = {Array::of(batch.block_table), config.block_size.value_or(1),
-                  batch.block_table ? tensors.k.shape[0] : batch.size};
+  const std::int64_t blocks = batch.block_table ? tensors.k.shape[0] : 1;
+  if (blocks > std::numeric_limits<std::uint32_t>::max()) {
+    fail<Declined>(blocks, " cache blocks are not supported; offered: up to 2^32 - 1");
+  }
+  params.pages = {Array::of(batch.block_table), device::Divisor::of(config.block_size.value_or(1)),
+                  static_cast<std::uint32_t>(blocks)};
   params.band = device::BandMask::of(batch.window, config.causal);
   params.options = score_options(request);
   params.sinks = Array::of(batch.sinks);
@@ -135,7 +140,7 @@ class CudaPlan final : public Plan {
                        reinterpret_cast<float*>(workspace)};
     params.splitting = splitting;
     params.counter = device::ticket_counter(device_, stream);
-    params.rows_per_token = rows_per_token(request().config, kernel.shape);
+    params.rows_per_token = device::Divisor::of(rows_per_token(request().config, kernel.shape));
     params.value_slices = ceil_div(params.value_size, kernel.shape.value_size);
 
     if (list_bytes_ != 0 && params.batch.size != 0) {

@@ -1,10 +1,12 @@
 // What the kernels are launched with, and the item that a block is working on.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "backends/cuda/tiles.hpp"
 #include "device/array.cuh"
+#include "device/divisor.cuh"
 #include "device/mask.cuh"
 #include "device/sequences.cuh"
 #include "device/tickets.hpp"
@@ -22,8 +24,8 @@ using device::Span;
 
 struct Pages {
   Array table;  // Absent if the keys are not paged.
-  int block_size;
-  std::int64_t blocks;
+  device::Divisor block_size;
+  std::uint32_t blocks;  // Keys that are not paged count as one block.
 };
 
 /// The options that change scores one by one.
@@ -70,7 +72,7 @@ struct Params {
   int heads;
   int kv_heads;
   int group;  // Heads for each KV head.
-  int rows_per_token;
+  device::Divisor rows_per_token;
   int head_size;
   int value_size;
   int value_slices;
@@ -116,11 +118,14 @@ struct Work {
   Span keys;
   KeyRange columns;  // Key positions; with `indices`, places in `key_list`.
   const int* key_list;
+  const std::byte* table_row;  // Null if the keys are not paged.
+  /// Where token 0 of block 0 has this head's keys, and this slice of its values.
+  const std::byte* k;
+  const std::byte* v;
 
   __device__ Row row(const Params& params, int index) const {
-    const unsigned flat = first_row + index;
-    const int query = static_cast<int>(flat / params.rows_per_token);
-    const int member = static_cast<int>(flat) - query * params.rows_per_token;
+    const int query = params.rows_per_token.divide(first_row + index);
+    const int member = first_row + index - query * params.rows_per_token.value;
     return {query < queries.length && member < params.group, query,
             kv_head * params.group + member};
   }

@@ -42,9 +42,9 @@ class TensorCores {
   /// scores = Q Kᵀ, for the tile at `column`; a warp that is not `active` only loads.
   __device__ void score(float (&scores)[kShape.strips][kShape.keys / 2], int column, bool active) {
     wait_for_loads();
-    const std::byte* values = place_.row(params_, params_.v, work_.kv_head);
-    if (values != nullptr) values += work_.first_channel * params_.v.strides[3];
-    copy_cached<kShape.value_size>(shared_.values[warp_ * kWarpKeys], values,
+
+    copy_cached<kShape.value_size>(shared_.values[warp_ * kWarpKeys],
+                                   place_.row(params_, params_.v, work_.v),
                                    params_.value_size - work_.first_channel);
     locate(column + kShape.keys);
     if (active) multiply_keys(scores);
@@ -174,7 +174,7 @@ class TensorCores {
 
   __device__ void load_keys() const {
     copy_cached<kShape.head_size>(shared_.keys[warp_ * kWarpKeys],
-                                  place_.row(params_, params_.k, work_.kv_head), params_.head_size);
+                                  place_.row(params_, params_.k, work_.k), params_.head_size);
   }
 
   __device__ static void wait_for_loads() {

@@ -30,13 +30,16 @@ struct TileShape {
 inline constexpr std::array kTiles{
     // Long prefill.
     TileShape{32, 32, 4, 2, 64, 3, false},
-    TileShape{64, 64, 4, 2, 64, 2, false},
+    TileShape{64, 64, 4, 2, 32, 3, false},
     TileShape{80, 80, 4, 2, 64, 2, false},
     TileShape{96, 96, 4, 2, 64, 2, false},
-    TileShape{128, 128, 4, 2, 48, 2, false},
+    TileShape{128, 128, 4, 2, 32, 2, false},
     TileShape{192, 128, 4, 2, 32, 2, false},
     TileShape{256, 256, 4, 1, 48, 2, false},
-    // Short sequences, and every option.
+    // Short sequences.
+    TileShape{64, 64, 4, 1, 64, 4, false},
+    TileShape{80, 80, 4, 1, 64, 4, false},
+    // Every option.
     TileShape{64, 64, 4, 1, 64, 4, true},
     TileShape{128, 128, 4, 1, 64, 3, true},
     TileShape{256, 256, 4, 1, 32, 2, true},

@@ -13,7 +13,7 @@ struct Tiling {
   const Params& params;
 
   __device__ int tiles(Span queries) const {
-    return ceil_div(queries.length * params.rows_per_token, kShape.rows());
+    return ceil_div(queries.length * params.rows_per_token.value, kShape.rows());
   }
   __device__ int parts(Span queries, Span keys) const {
     return params.kv_heads * params.value_slices * params.splits(queries, keys);
@@ -63,6 +63,11 @@ class WorkSource {
         .queries = tile.queries,
         .keys = tile.keys,
     };
+    const bool paged = static_cast<bool>(params.pages.table);
+    const int outer = paged ? 0 : tile.sequence;
+    work.table_row = paged ? params.pages.table.at(tile.sequence) : nullptr;
+    work.k = params.k.at(outer, tile.keys.start, work.kv_head);
+    work.v = params.v.at(outer, tile.keys.start, work.kv_head, work.first_channel);
     const int first = work.row(params, 0).query;
     const int last = min(work.row(params, kShape.rows() - 1).query, tile.queries.length - 1);
     KeyRange all{0, min(params.list_length, tile.keys.length)};

@@ -28,6 +28,12 @@ Strides strides_of(std::string_view name, const TensorView& tensor, int heads, s
     fail<Declined>(name, " has token stride ", strides.token, " and head stride ", strides.head,
                    "; cuDNN needs positive strides");
   }
+  // cuDNN finds a head by a 32-bit offset, and silently wraps.
+  constexpr std::int64_t kFarthestHead = (std::int64_t{1} << 30) - 1;
+  if ((heads - 1) * strides.head > kFarthestHead) {
+    fail<Declined>(name, " has head stride ", strides.head, "; cuDNN needs a token's heads within ",
+                   kFarthestHead, " elements");
+  }
   return strides;
 }
 

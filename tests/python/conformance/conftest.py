@@ -25,6 +25,14 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def little_gpu_memory():
+    """The oracle's blocks differ in size, so PyTorch's cache would grow to fill a shared GPU."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**31:
+        torch.cuda.empty_cache()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_pyfunc_call(pyfuncitem):
     """A test ends, and passes, at a refusal that the harness has checked."""

@@ -16,4 +16,6 @@ def plan_time_refusal(name, problem):
         for axis in (-3, -2)
     ):
         return "positive strides"
+    if any((array.shape[-2] - 1) * array.stride(-2) >= 2**30 for array in problem.arrays):
+        return "heads within"
     return None

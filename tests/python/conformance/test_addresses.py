@@ -7,7 +7,7 @@ import torch
 
 import regard
 
-from .problems import normal
+from .problems import Problem, normal
 
 MAP_NORESERVE = 0x4000
 
@@ -45,11 +45,12 @@ def far_apart(arrays, axis):
 def test_offsets_beyond_32_bits(backend, layout, axis):
     near = normal(backend.device, [40, 40]).arranged(layout)
     out = near.new_out()
-    options = backend.options_for(near, out)
+    backend.options_for(near, out)  # A refusal ends the test before it takes gigabytes.
     if layout == "paged":
         q, (k, v) = near.q, far_apart([near.k, near.v], axis)
     else:
         q, k, v, out = far_apart([*near.arrays, out], axis)
+    options = backend.options_for(Problem(q, k, v, near.options), out)
     backend.verify(near, regard.attention(q, k, v, out=out, **options))
 
 
