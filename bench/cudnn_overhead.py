@@ -2,12 +2,13 @@
 """Times the cudnn backend beside cuDNN called directly on the same ragged input, in bfloat16.
 
 The direct call, through the nvidia-cudnn-frontend package, has a plan built for exactly this batch
-and its element offsets made beforehand. Both are checked and timed as in gpu.py.
+and its element offsets made beforehand. Both are checked and timed as in gpu.py, four times in turns.
 """
 
 import argparse
 import functools
 import math
+import statistics
 import sys
 
 import cudnn
@@ -102,6 +103,10 @@ def is_plain(workload: Workload) -> bool:
     return workload.block_size is None and workload.window == (-1, -1) and same_sizes
 
 
+# A long run heats the card and lowers its clock, so neither may always come second.
+ORDER = (direct_kernel, backend_kernel, backend_kernel, direct_kernel) * 2
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=["vision", "encoder"], metavar="NAME")
@@ -112,11 +117,16 @@ def main() -> int:
     for workload in workloads:
         torch.manual_seed(0)
         input_sets = [Inputs(workload) for _ in range(math.ceil(INPUT_BYTES / workload.bytes))]
-        timings = [time_one(kernel, input_sets) for kernel in (direct_kernel, backend_kernel)]
-        direct, ours = (timing.microseconds for timing in timings)
-        if direct is None or ours is None:
-            print(f"{workload.name}: {[timing.detail for timing in timings]}", file=sys.stderr)
+        timings = [time_one(kernel, input_sets) for kernel in ORDER]
+        if failures := [timing.detail for timing in timings if timing.microseconds is None]:
+            print(f"{workload.name}: {failures[0]}", file=sys.stderr)
             return 1
+        direct, ours = (
+            statistics.mean(
+                t.microseconds for k, t in zip(ORDER, timings, strict=True) if k is kernel
+            )
+            for kernel in (direct_kernel, backend_kernel)
+        )
         figures = f"{direct:.1f} | {ours:.1f} | {ours / direct:.3f}"
         print(f"| {workload.name} | {len(workload.q_lens)} | {figures} |", flush=True)
     return 0
