@@ -46,6 +46,11 @@ __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+/// Copies a word to shared memory in the background, and leaves its sector in L1.
+__device__ inline void copy_word_through_l1(SharedAddress to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from));
+}
+
 // Arithmetic.
 
 __device__ inline float exp2_approx(float x) {

@@ -89,6 +89,7 @@ struct SharedStorage {
   Tile<kValueBytes> values[kShape.stages];
   std::byte staging[kConsumerWarps][kStagingBytes];
   Work work[kWorkSlots];
+  std::uint32_t discarded[device::kWarpSize];  // Written and never read.
   device::Pipeline<kQueryStages> query_pipe;
   device::Pipeline<kShape.stages> key_pipe;
   device::Pipeline<kShape.stages> value_pipe;

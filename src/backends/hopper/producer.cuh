@@ -95,6 +95,7 @@ class Producer {
       if (key_tiles <= kDrawAhead) queue.draw();
       send_queries({key_tiles, rows, position, range.begin, tile.keys.length, tile.sequence,
                     tile.queries.start + first_row, tile.part});
+      if (key_tiles <= kDrawAhead) warm_lengths(tile.sequence);
       KeyLoader loader(params_, tile, range);
 #pragma unroll 1
       for (int left = key_tiles; left > 0; --left) {
@@ -105,9 +106,31 @@ class Producer {
     }
     send_queries({.key_tiles = 0});
     queue.leave();
+    device::copy_async_wait_all();
   }
 
  private:
+  /// Brings the lengths of the sequences after `sequence` into L1. With short sequences nearly
+  /// every ticket moves the schedule on to new ones, and a trip to a busy L2 takes as long as a
+  /// tile.
+  __device__ void warm_lengths(int sequence) {
+    constexpr int kPerSector = 4;
+    const int ahead = sequence + kPerSector * (device::lane_index() + 1);
+    const auto warm = [&](const device::IndexArray& array) {
+      if (array.data == nullptr || ahead >= params_.batch.size) return;
+      const void* entry =
+          static_cast<const char*>(array.data) + ahead * array.stride * (array.wide ? 8 : 4);
+      device::copy_word_through_l1(device::shared_address(&shared_.discarded[device::lane_index()]),
+                                   entry);
+    };
+    for (const device::Sequences* side : {&params_.batch.queries, &params_.batch.keys}) {
+      warm(side->offsets);
+      warm(side->starts);
+      warm(side->lengths);
+    }
+    __syncwarp();
+  }
+
   __device__ void send_queries(const Work& work) {
     auto& pipe = shared_.query_pipe;
     pipe.wait_empty(item_);
