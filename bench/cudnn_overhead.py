@@ -2,7 +2,8 @@
 """Times the cudnn backend beside cuDNN called directly on the same ragged input, in bfloat16.
 
 The direct call, through the nvidia-cudnn-frontend package, has a plan built for exactly this batch
-and its element offsets made beforehand. Both are checked and timed as in gpu.py, four times in turns.
+and its element offsets made beforehand. Both are checked and timed as in gpu.py, four times each
+and in turns.
 """
 
 import argparse

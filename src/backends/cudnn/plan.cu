@@ -59,8 +59,7 @@ Slots slots_of(const Request& request, const GraphKey& key) {
 }
 
 /// Empty slots are never read, so the bias has room only for real sequences.
-Masking masking_of(const Request& request, const GraphKey& key, Arena& arena) {
-  const Bias& bias = *key.bias;
+Masking masking_of(const Request& request, const GraphKey& key, const Bias& bias, Arena& arena) {
   Masking masking{
       .mask = device::Array::of(request.batch.mask),
       .sequences = bias.per_sequence ? static_cast<int>(request.batch.size) : 1,
@@ -96,7 +95,7 @@ class CudnnPlan final : public Plan {
     const bool attends = request.batch.size != 0 && request.tensors.q.elements() != 0 &&
                          request.tensors.k.elements() != 0;
     if (attends) {
-      if (key_.bias) masking_of(request, key_, arena);  // Declines before the slow build.
+      if (key_.bias) masking_of(request, key_, *key_.bias, arena);  // Declines before building.
       const device::CurrentDevice current(key_.device);
       graph_ = graph_for(key_);
     }
@@ -121,7 +120,7 @@ class CudnnPlan final : public Plan {
     parts.slots.query_lengths = arena.take<std::int32_t>(key_.slots);
     parts.slots.key_lengths = arena.take<std::int32_t>(key_.slots);
     if (graph_ == nullptr) return parts;
-    if (key_.bias) parts.masking = masking_of(request(), key_, arena);
+    if (key_.bias) parts.masking = masking_of(request(), key_, *key_.bias, arena);
     parts.for_graph = arena.take<std::byte>(graph_->workspace_bytes());
     return parts;
   }
