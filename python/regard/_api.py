@@ -2,15 +2,31 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeGuard, overload
 
 from regard import _core
 from regard._core import Plan
 from regard._options import Array, ArrayOrList, ArrayT, Options
 
 if TYPE_CHECKING:
+    from torch import Tensor
     from typing_extensions import Unpack
+
+
+def _is_traced(first: object) -> TypeGuard[Tensor]:
+    """Whether PyTorch is recording operators, and so would not see a call of the extension.
+
+    The three tests are for `torch.compile`; for `torch.export`, `make_fx` and fake tensors; and for
+    `torch.jit.trace`. `torch.compile` follows this function, and the imports that it guards.
+    """
+    torch: Any = sys.modules.get("torch")
+    return isinstance(first, getattr(torch, "Tensor", ())) and (
+        torch.compiler.is_dynamo_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+    )
 
 
 @overload
@@ -46,6 +62,10 @@ def attention(q: Array, k: Array, v: Array, **options: Any) -> Any:
         ValueError: A shape, an index or a value is wrong.
         Unsupported: No backend fits, or the forced one does not.
     """
+    if _is_traced(q):
+        from regard import _traced
+
+        return _traced.attention(q, k, v, options)
     return _core.attention(q, k, v, options)
 
 
@@ -94,7 +114,14 @@ def write_kv(
         v_scale: Likewise.
         validate: Check slots that lie on a GPU, at the cost of a sync.
     """
-    _core.write_kv(k, v, k_cache, v_cache, slots, k_scale, v_scale, validate)
+    if _is_traced(k):
+        from regard import _traced
+
+        _traced.write_kv(
+            k, v, k_cache, v_cache, slots, k_scale=k_scale, v_scale=v_scale, validate=validate
+        )
+    else:
+        _core.write_kv(k, v, k_cache, v_cache, slots, k_scale, v_scale, validate)
 
 
 def merge(outs: Sequence[ArrayT], lses: Sequence[Array]) -> tuple[ArrayT, ArrayT]:
@@ -102,6 +129,10 @@ def merge(outs: Sequence[ArrayT], lses: Sequence[Array]) -> tuple[ArrayT, ArrayT
 
     A part whose log-sum-exp is -inf adds nothing.
     """
+    if isinstance(outs, (list, tuple)) and len(outs) > 0 and _is_traced(outs[0]):
+        from regard import _traced
+
+        return _traced.merge(outs, lses)
     return _core.merge(outs, lses)
 
 
@@ -130,4 +161,10 @@ def rotary(
         rotary_size: How many leading elements of a head turn; by default all.
         inplace: Overwrite q and k, and return them.
     """
+    if _is_traced(q):
+        from regard import _traced
+
+        return _traced.rotary(
+            q, k, cos, sin, inplace, interleaved=interleaved, rotary_size=rotary_size
+        )
     return _core.rotary(q, k, cos, sin, interleaved, rotary_size, inplace)

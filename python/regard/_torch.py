@@ -49,6 +49,14 @@ def describe(name: str, tensor: Tensor) -> tuple[int, int, tuple[int, ...], tupl
     return address, tensor.get_device(), tuple(tensor.shape), tensor.stride()
 
 
+def refuse_backward() -> NoReturn:
+    """Raise what a backward pass through Regard raises."""
+    raise RuntimeError(
+        "Regard is for inference and has no backward pass; train with another attention, or "
+        "call it under torch.no_grad() if no gradient should flow through it"
+    )
+
+
 class _NoBackward(torch.autograd.Function):
     """Joins a result to its inputs, so that a backward pass fails where it would lose them."""
 
@@ -59,10 +67,7 @@ class _NoBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> NoReturn:
-        raise RuntimeError(
-            "Regard is for inference and has no backward pass; train with another attention, or "
-            "call it under torch.no_grad() if no gradient should flow through it"
-        )
+        refuse_backward()
 
 
 def forbid_backward(result: Tensor, inputs: list[Tensor]) -> None:
