@@ -8,20 +8,25 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   bindings/arrays.cpp
   bindings/call.cpp
+  bindings/capabilities.cpp
   bindings/config.cpp
   bindings/cudnn.cpp
+  bindings/loans.cpp
   bindings/measure.cpp
   bindings/module.cpp
   bindings/operations.cpp
   bindings/options.cpp
   bindings/plan.cpp
+  bindings/plugins.cpp
+  bindings/python_backend.cpp
   bindings/selection.cpp
   bindings/values.cpp
   bindings/workspace.cpp
 )
 target_link_libraries(_core PRIVATE regard regard_internal)
-target_compile_definitions(_core PRIVATE REGARD_VERSION="${PROJECT_VERSION}")
 set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN")
 
 # The wheel is this component alone. A plain `cmake --install` installs the C++ package instead.
 install(TARGETS _core regard LIBRARY DESTINATION regard COMPONENT python EXCLUDE_FROM_ALL)
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/tests/python/conformance/ DESTINATION regard/_conformance
+  COMPONENT python EXCLUDE_FROM_ALL FILES_MATCHING PATTERN *.py PATTERN __pycache__ EXCLUDE)

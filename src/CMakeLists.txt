@@ -2,24 +2,47 @@ target_sources(regard PRIVATE
   attention.cpp
   backends/reference/backend.cpp
   core/arguments.cpp
+  core/callers_form.cpp
   core/capabilities.cpp
   core/config.cpp
+  core/devices.cpp
   core/indices.cpp
   core/merge.cpp
   core/plan.cpp
   core/request.cpp
   core/rotary.cpp
+  core/sizes.cpp
   core/strides.cpp
   core/tensor.cpp
   core/tensors.cpp
+  core/text.cpp
+  core/version.cpp
   core/write_kv.cpp
   platform/cpu.cpp
   platform/cpu_rotary.cpp
   platform/described_gpu.cpp
+  platform/orders.cpp
   platform/platform.cpp
+  plugin/backend.cpp
+  plugin/library.cpp
+  plugin/loader.cpp
+  plugin/platform.cpp
+  plugin/request.cpp
+  plugin/staging.cpp
+  select/advice.cpp
+  select/candidates.cpp
+  select/names.cpp
+  select/notices.cpp
+  select/profile.cpp
+  select/profile_file.cpp
+  select/profile_text.cpp
   select/registry.cpp
   select/report.cpp
+  select/walk.cpp
 )
+target_link_libraries(regard PRIVATE ${CMAKE_DL_LIBS})
+set_source_files_properties(core/version.cpp TARGET_DIRECTORY regard
+  PROPERTIES COMPILE_DEFINITIONS REGARD_VERSION="${PROJECT_VERSION}")
 add_subdirectory(backends/cpu)
 add_subdirectory(backends/cuda)
 add_subdirectory(backends/cudnn)

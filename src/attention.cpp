@@ -7,6 +7,7 @@
 #include "backends/hopper/backend.hpp"
 #include "backends/reference/backend.hpp"
 #include "core/indices.hpp"
+#include "plugin/loader.hpp"
 
 namespace regard {
 
@@ -19,12 +20,18 @@ Registry& Registry::global() {
     built_in->add(cuda::make_backend());
     built_in->add(cpu::make_backend());
     built_in->add(reference::make_backend());
+    plugins::load_listed(*built_in);
     return built_in;
   }();
   return *registry;
 }
 
-Selection select(const Config& config, const Platform& platform, const SelectOptions& options) {
+Plugin load_plugin(const std::filesystem::path& path) {
+  return plugins::load(path, Registry::global());
+}
+
+std::shared_ptr<const Selection> select(const Config& config, const Platform& platform,
+                                        const SelectOptions& options) {
   return Registry::global().select(config, platform, options);
 }
 

@@ -38,7 +38,7 @@ class Plan {
   virtual std::string describe() const { return {}; }
 
   const Request& request() const { return request_; }
-  const Selection& selection() const { return selection_; }
+  const Selection& selection() const { return *selection_; }
 
  protected:
   explicit Plan(const Request& request) : request_(request) {}
@@ -51,7 +51,7 @@ class Plan {
   friend class Registry;
 
   Request request_;
-  Selection selection_;
+  std::shared_ptr<const Selection> selection_;
   bool takes_unaligned_ = false;
 };
 
@@ -62,8 +62,20 @@ class Backend {
   virtual std::string_view name() const = 0;
   virtual Capabilities capabilities() const { return {}; }
 
-  /// Why it cannot run on this present device, whatever is asked: a missing library, say.
+  /// For a backend that serves more than one kind of device: what it declares for this one.
+  virtual Capabilities capabilities_on(DeviceType /*device*/) const { return capabilities(); }
+
+  /// For one that wraps a library: what to install, and the version that is installed.
+  virtual std::string_view package() const { return {}; }
+  virtual std::string version() const { return {}; }
+
+  /// Why it cannot run on this present device, whatever is asked: a missing library, say. Every
+  /// candidate is asked, so it should be cheap, and the answer is remembered.
   virtual std::optional<std::string> unavailable(const DeviceInfo& /*device*/) const { return {}; }
+
+  /// The costly part of starting, for a backend that is about to be chosen. It may be called
+  /// again, from any thread. Throws `Declined` to be reported as unavailable.
+  virtual void load(const DeviceInfo& /*device*/) const {}
 
   /// Called only for a request that the capabilities cover. Throws `Declined` to pass it on.
   virtual std::unique_ptr<Plan> plan(const Request& request, const DeviceInfo& device) const = 0;

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <initializer_list>
 #include <limits>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -34,6 +36,7 @@ enum class Feature : std::uint8_t {
 };
 
 std::string_view name_of(Feature feature);
+Feature parse_feature(std::string_view name);
 
 template <class Enum>
 class EnumSet {
@@ -42,6 +45,15 @@ class EnumSet {
   constexpr EnumSet(std::initializer_list<Enum> members) {
     for (const Enum member : members) insert(member);
   }
+
+  static constexpr EnumSet from_bits(std::uint64_t bits) {
+    EnumSet set;
+    set.bits_ = bits;
+    return set;
+  }
+
+  /// Bit n stands for the enumerator whose value is n.
+  constexpr std::uint64_t bits() const { return bits_; }
 
   constexpr void insert(Enum member) { bits_ |= bit(member); }
   constexpr bool contains(Enum member) const { return (bits_ & bit(member)) != 0; }
@@ -67,23 +79,34 @@ EnumSet<Feature> all_features();
 
 EnumSet<Feature> required_features(const Config& config);
 
-/// The multiples of `step` from `least` to `most`.
+/// The multiples of `step` from `least` to `most`, or only the powers of two among them.
 struct Sizes {
   static constexpr int kUnbounded = std::numeric_limits<int>::max();
 
   int step = 1;
   int least = 1;
   int most = 0;
+  bool only_powers_of_two = false;
 
   static constexpr Sizes none() { return {}; }
   static constexpr Sizes any() { return multiples_of(1); }
   static constexpr Sizes exactly(int size) { return {1, size, size}; }
   static constexpr Sizes multiples_of(int step) { return {step, step, kUnbounded}; }
-  constexpr Sizes up_to(int limit) const { return {step, least, std::min(most, limit)}; }
+  static constexpr Sizes powers_of_two(int least) { return {1, least, kUnbounded, true}; }
+  constexpr Sizes up_to(int limit) const {
+    return {step, least, std::min(most, limit), only_powers_of_two};
+  }
 
   constexpr bool contains(int size) const {
-    return size >= least && size <= most && size % step == 0;
+    return size >= least && size <= most && size % step == 0 &&
+           (!only_powers_of_two || std::has_single_bit(static_cast<unsigned>(size)));
   }
+
+  /// The nearest member on each side of `size`, which may be `size` itself.
+  std::optional<int> first_from(int size) const;
+  std::optional<int> last_up_to(int size) const;
+
+  bool operator==(const Sizes&) const = default;
 };
 
 /// In words: "multiples of 8 up to 128".
@@ -101,6 +124,9 @@ struct Capabilities {
   EnumSet<Feature> features = {};
 };
 
+/// Throws `InvalidArgument` for a declaration that makes no sense, such as a step of 0.
+void validate(const Capabilities& capabilities);
+
 /// What a platform knows of its device.
 struct DeviceInfo {
   Device device{};
@@ -113,7 +139,7 @@ struct DeviceInfo {
 /// Why a backend was passed over.
 struct Reason {
   /// "device", "compute_capability", "attn_type", "dtype", "kv_cache_dtype", "head_size",
-  /// "value_size", "block_size", a feature's name, "unavailable" or "plan_failed".
+  /// "value_size", "block_size", a feature's name, "unavailable", "profile" or "plan_failed".
   std::string code;
   std::string message;  // Names the value asked for and the values offered.
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -20,19 +21,25 @@ struct SequenceGroup {
   std::int64_t key_length = query_length;
 };
 
-/// A ragged batch of unit-normal values, causal if it is a decoder's.
+/// A ragged batch of unit-normal values.
 struct Workload {
   std::vector<SequenceGroup> sequences{};
   AttnType attn_type = AttnType::encoder;
+  bool causal = attn_type == AttnType::decoder;
   DType dtype = DType::bfloat16;
+  DType kv_cache_dtype = dtype;
   int num_heads = 1;
   int num_kv_heads = num_heads;
   int head_size = 0;
   int value_size = head_size;
   Window window{};
+  std::optional<double> softcap{};
+  std::optional<std::int64_t> top_k{};  // `indices` picks this many, evenly, of the visible keys.
   std::optional<int> block_size = std::nullopt;  // Keys are paged, in shuffled blocks.
   bool fused_qkv = false;                        // q, k and v are views of one projection.
   bool use_mla = false;                          // v is the leading channels of paged k.
+  bool has_sink = false;
+  bool has_alibi = false;
   bool vision = false;
 };
 
@@ -54,8 +61,15 @@ struct Comparison {
   std::vector<Measurement> measurements{};  // The chosen backend, then each other one that fits.
 };
 
-/// A backend that would need much over `max_seconds` for one run gets the workload's leading part.
+struct MeasureOptions {
+  /// A backend that would need much longer for one run gets the workload's leading part.
+  double max_seconds = 2;
+  SelectOptions select{};
+  std::function<void(const std::string&)> on_backend{};  // Hears which one is timed next.
+};
+
 /// Throws `Unsupported` if no backend fits.
-Comparison measure(const Workload& workload, const Platform& platform, double max_seconds = 2);
+Comparison measure(const Workload& workload, const Platform& platform,
+                   const MeasureOptions& options = {});
 
 }  // namespace regard

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <string>
@@ -20,6 +21,8 @@ namespace regard {
 /// Device memory, aligned to at least 64 bytes.
 using Buffer = std::unique_ptr<void, std::function<void(void*)>>;
 
+enum class Direction : std::uint8_t { to_device, to_host };
+
 class Platform {
  public:
   virtual ~Platform() = default;
@@ -36,8 +39,9 @@ class Platform {
   /// Throws `std::bad_alloc` when memory runs out.
   virtual Buffer allocate(std::size_t bytes) const = 0;
 
-  /// Copies between any two of host and device, after the stream's work, and waits.
-  virtual void copy(void* to, const void* from, std::size_t bytes, Stream stream) const = 0;
+  /// Copies between host and device, after the stream's work, and waits.
+  virtual void copy(Direction direction, void* to, const void* from, std::size_t bytes,
+                    Stream stream) const = 0;
 
   /// The seconds that the device spends on what `work` puts on the stream that it is given.
   virtual double time(const std::function<void(Stream)>& work) const = 0;
@@ -48,11 +52,12 @@ class Platform {
   virtual void rotary(const Rotation& rotation, Stream stream) const = 0;
 };
 
-/// "cpu", "cuda", "cuda:N", or a described GPU such as "cuda:sm100". Platforms live for ever.
+/// "cpu", "cuda", "cuda:N", a described GPU such as "cuda:sm100", or a plugin's "name" or
+/// "name:N". Platforms live for ever.
 const Platform& platform(std::string_view name);
 const Platform& platform(Device device);
 
-/// The CPU, then each GPU that this build can use.
+/// The CPU, then each GPU that this build can use, then plugins' devices.
 std::vector<const Platform*> available_platforms();
 
 /// Whether the GPU backends were compiled in.

@@ -1,9 +1,8 @@
 // Choosing a backend, and saying why.
 #pragma once
 
-#include <functional>
 #include <memory>
-#include <shared_mutex>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -18,6 +17,7 @@ namespace regard {
 
 class Backend;
 class Plan;
+struct Profile;
 
 struct Rejection {
   std::string backend;
@@ -29,8 +29,11 @@ struct Selection {
   std::string platform{};
   std::string backend{};    // Empty only inside `Unsupported`.
   std::string forced_by{};  // "backend", or the environment variable; empty if not forced.
+  std::string profile{};    // The path of the profile that gave the order, if one did.
   std::vector<Rejection> rejected{};
   std::vector<std::string> alternatives{};  // These fit too, but come later in the order.
+  std::optional<int> block_size{};   // Recommended, if the config has a cache but gives no size.
+  std::vector<std::string> notes{};  // What a name was taken to mean, and what would be faster.
 };
 
 /// The report.
@@ -50,39 +53,51 @@ class Unsupported : public InvalidArgument {
 struct SelectOptions {
   /// Force this backend. If empty, `REGARD_BACKEND` does, or `REGARD_VISION_BACKEND` for vision.
   std::string backend{};
-  std::vector<std::string> without{};  // Backends and libraries to treat as not installed.
+  std::vector<std::string> without{};        // Backends and libraries to treat as not installed.
+  std::shared_ptr<const Profile> profile{};  // Null: the one in force. Empty: the default order.
 };
 
-/// The known backends. Safe to use from many threads; backends are never removed.
+/// The known backends, and the selections made among them. Safe to use from many threads.
 class Registry {
  public:
-  /// The registry behind `select`, `plan` and `attention`, which starts with the built-in backends.
+  /// The registry behind `select`, `plan` and `attention`. It starts with the built-in backends
+  /// and the plugins that `REGARD_PLUGINS` lists.
   static Registry& global();
 
-  /// A backend that a platform's order does not name is tried before those that it does.
+  Registry();
+  ~Registry();
+  Registry(const Registry&) = delete;
+  Registry& operator=(const Registry&) = delete;
+
+  /// Adds all of them or none. A name is up to 64 letters, digits and underscores. A backend that
+  /// a platform's order does not name is tried before those that it does.
+  void add(const std::vector<std::shared_ptr<const Backend>>& backends);
   void add(std::shared_ptr<const Backend> backend);
+
+  /// Takes it out of selection. It lives as long as the registry, so its plans stay valid.
+  void remove(const Backend& backend);
 
   std::vector<const Backend*> backends() const;
 
-  /// An unknown name throws `InvalidArgument`, which lists the known ones.
+  /// Takes any letter case, and vLLM's names. An unknown name throws `InvalidArgument`, which
+  /// lists the known ones and calls it `argument`.
   const Backend& find(std::string_view name, std::string_view argument = "backend") const;
 
-  Selection select(const Config& config, const Platform& platform,
-                   const SelectOptions& options = {}) const;
+  /// The answer to a repeated question is looked up, not worked out again.
+  std::shared_ptr<const Selection> select(const Config& config, const Platform& platform,
+                                          const SelectOptions& options = {}) const;
 
   /// Selects as `select` does, but also passes over a backend whose plan cannot be built.
   std::unique_ptr<Plan> plan(const Request& request, const Platform& platform,
                              const SelectOptions& options = {}) const;
 
  private:
-  std::vector<const Backend*> order(const Config& config, const Platform& platform) const;
-  Selection walk(const Config& config, const Platform& platform, const SelectOptions& options,
-                 const std::function<void(const Backend&)>& adopt) const;
+  struct State;
 
-  mutable std::shared_mutex mutex_;
-  std::vector<std::shared_ptr<const Backend>> backends_;
+  std::unique_ptr<State> state_;
 };
 
-Selection select(const Config& config, const Platform& platform, const SelectOptions& options = {});
+std::shared_ptr<const Selection> select(const Config& config, const Platform& platform,
+                                        const SelectOptions& options = {});
 
 }  // namespace regard

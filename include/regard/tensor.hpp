@@ -49,6 +49,7 @@ std::ostream& operator<<(std::ostream& stream, DType dtype);
 /// `argument` is what an error calls the value.
 DType parse_dtype(std::string_view name, std::string_view argument = "dtype");
 
+/// A plugin's platform has a value beyond these: take it from `Platform::info`.
 enum class DeviceType : std::uint8_t { cpu, cuda };
 
 struct Device {

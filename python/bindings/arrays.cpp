@@ -123,8 +123,11 @@ Device dlpack_device(const Array& array, nb::dlpack::device device) {
     case nb::device::cuda_managed::value:
       return {DeviceType::cuda, device.device_id};
     default:
+      if (const DeviceFamily* family = added_family_for_dlpack(device.device_type)) {
+        return {family->type, device.device_id};
+      }
       fail(array.name, " is on DLPack device type ", device.device_type,
-           "; Regard runs on the CPU and on CUDA GPUs");
+           "; Regard runs on the CPU and on CUDA GPUs, and no plugin has added that type");
   }
 }
 

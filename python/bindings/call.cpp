@@ -6,6 +6,7 @@
 #include <memory>
 #include <new>
 
+#include "bindings.hpp"
 #include "dlpack.hpp"
 #include "regard/platform.hpp"
 #include "values.hpp"
@@ -39,10 +40,9 @@ Array allocate_dlpack(std::string_view name, const TensorView& wanted) {
                           [](void* held) noexcept { delete static_cast<Buffer*>(held); });
   std::array<std::size_t, TensorView::kMaxRank> shape{};
   std::ranges::copy(wanted.shape, shape.begin());
-  nb::ndarray<nb::array_api> exporter(
-      data, wanted.rank, shape.data(), owner, nullptr, dlpack::element(wanted.dtype),
-      device.type == DeviceType::cpu ? nb::device::cpu::value : nb::device::cuda::value,
-      device.index);
+  nb::ndarray<nb::array_api> exporter(data, wanted.rank, shape.data(), owner, nullptr,
+                                      dlpack::element(wanted.dtype),
+                                      dlpack::device_code(device.type), device.index);
   return {.name = std::string(name),
           .library = Library::dlpack,
           .object = nb::cast(exporter),
@@ -51,8 +51,9 @@ Array allocate_dlpack(std::string_view name, const TensorView& wanted) {
 
 }  // namespace
 
-Call::Call(std::string_view name, nb::handle first)
-    : first_(import_array(name, first, Access::read)) {
+Call::Call(std::string_view name, nb::handle first) {
+  discover_plugins();  // The array may be on a device of theirs.
+  first_ = import_array(name, first, Access::read);
   depend_on(first_);
   if (first_.library == Library::torch && first_.view.device.type == DeviceType::cuda) {
     static constinit Imported current_stream(kTorchModule, "current_stream");
@@ -124,11 +125,13 @@ void Call::overwrote(const Array& array) const {
 }
 
 void Call::wait_if_foreign(const TensorView& written) const {
-  const bool foreign = first_.library == Library::dlpack && written.device.type != DeviceType::cpu;
-  if (!foreign || written.elements() == 0) return;
+  const DeviceType device = written.device.type;
+  const bool ordered =
+      device == DeviceType::cpu || (device == DeviceType::cuda && first_.library == Library::torch);
+  if (ordered || written.elements() == 0) return;
   const nb::gil_scoped_release unlocked;
   std::byte probe{};
-  platform(written.device).copy(&probe, written.data, 1, stream_);
+  platform(written.device).copy(Direction::to_host, &probe, written.data, 1, stream_);
 }
 
 void Call::forbid_backward(const Array& result) const {

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "platform/platforms.hpp"
 #include "regard/tensor.hpp"
 
 namespace regard::python::dlpack {
@@ -62,6 +63,12 @@ constexpr nanobind::dlpack::dtype element(DType dtype) {
     if (known == dtype) return element(code, size_of(dtype));
   }
   return {};
+}
+
+inline int device_code(DeviceType type) {
+  if (type == DeviceType::cpu) return nanobind::device::cpu::value;
+  if (type == DeviceType::cuda) return nanobind::device::cuda::value;
+  return added_family(type)->dlpack_type;
 }
 
 }  // namespace regard::python::dlpack

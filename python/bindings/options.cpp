@@ -39,11 +39,6 @@ AttnType to_attn_type(std::string_view name, nb::handle value) {
   return parse_attn_type(to_text(name, value));
 }
 
-Window to_window(std::string_view name, nb::handle value) {
-  if (!is_list(value) || nb::len(value) != 2) wrong_type(name, value, "a pair, (left, right)");
-  return {to_integer("window[0]", value[0]), to_integer("window[1]", value[1])};
-}
-
 struct Option {
   std::string_view name;
   void (*set)(const Given&);

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "bindings.hpp"
+#include "loans.hpp"
 #include "options.hpp"
 #include "regard/attention.hpp"
 #include "workspace.hpp"
@@ -19,6 +20,10 @@ struct Layer {
       : call("q", q), k(call.array("k", k)), v(call.array("v", v)) {}
 
   Tensors tensors() const { return {call.first().view, k.view, v.view, out.view, lse.view}; }
+
+  Lender lend(const std::vector<Array>& options) const {
+    return {{&call.first(), &k, &v, &out, &lse}, options};
+  }
 
   void take_out(nb::handle given) {
     if (given.is_none()) return;
@@ -64,6 +69,7 @@ nb::object run(const Plan& plan, Layer& layer, const std::vector<Array>& option_
     for (const Array& array : option_arrays) workspace.check_apart_from(array);
   }
   {
+    const Lender lender = layer.lend(option_arrays);
     const nb::gil_scoped_release unlocked;
     plan.run(layer.tensors(), workspace.execution());
   }
@@ -76,6 +82,7 @@ nb::object run(const Plan& plan, Layer& layer, const std::vector<Array>& option_
 nb::object attention(nb::handle q, nb::handle k, nb::handle v, const nb::dict& options) {
   Layer layer(q, k, v);
   const ParsedOptions parsed = prepare(layer, options, Access::read);
+  const Lender lender = layer.lend(parsed.arrays);
   // Not `regard::plan`, which would check the indices that the run is about to check.
   const Request request = make_request(layer.tensors(), parsed.options);
   const std::unique_ptr<Plan> plan = Registry::global().plan(
@@ -95,6 +102,7 @@ std::unique_ptr<BoundPlan> make_plan(nb::handle q, nb::handle k, nb::handle v,
   Layer layer(q, k, v);
   ParsedOptions parsed = prepare(layer, options, Access::hold);
   auto bound = std::make_unique<BoundPlan>(nullptr, std::move(parsed.arrays), parsed.out);
+  const Lender lender = layer.lend(bound->arrays);
   const nb::gil_scoped_release unlocked;
   bound->plan = regard::plan(layer.tensors(), parsed.options, layer.call.stream());
   return bound;

@@ -1,12 +1,14 @@
-// `select`, `backends` and `platforms`.
+// `select`, `backends`, `platforms` and `use_profile`.
 #include "regard/selection.hpp"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
 #include <utility>
 
 #include "bindings.hpp"
 #include "regard/backend.hpp"
+#include "regard/profile.hpp"
 #include "values.hpp"
 
 namespace regard::python {
@@ -14,31 +16,34 @@ namespace {
 
 using namespace nb::literals;
 
-template <class Enum>
-nb::object names_of(EnumSet<Enum> set) {
-  nb::list names;
-  for (const Enum member : set.members()) names.append(to_str(name_of(member)));
-  return nb::frozenset(names);
+nb::object text_or_none(const std::string& text) {
+  return text.empty() ? nb::none() : nb::object(to_str(text));
 }
 
-nb::dict backends() {
-  static constinit Imported record("regard._reports", "Capabilities");
+nb::list to_list(const std::vector<std::string>& texts) {
+  nb::list list;
+  for (const std::string& text : texts) list.append(to_str(text));
+  return list;
+}
+
+nb::dict backends(nb::handle platform) {
+  discover_plugins();
   nb::dict all;
   for (const Backend* backend : Registry::global().backends()) {
-    const Capabilities declared = backend->capabilities();
-    all[to_str(backend->name())] = record(
-        "device"_a = to_str(name_of(declared.device)),
-        "compute_capabilities"_a = Sizes(declared.compute_capabilities),
-        "attn_types"_a = names_of(declared.attn_types), "dtypes"_a = names_of(declared.dtypes),
-        "kv_cache_dtypes"_a = names_of(declared.kv_cache_dtypes),
-        "head_sizes"_a = Sizes(declared.head_sizes), "block_sizes"_a = Sizes(declared.block_sizes),
-        "features"_a = names_of(declared.features));
+    if (platform.is_none()) {
+      all[to_str(backend->name())] = to_python(backend->capabilities());
+      continue;
+    }
+    const DeviceType device = to_platform(platform).info().device.type;
+    const Capabilities declared = backend->capabilities_on(device);
+    if (declared.device == device) all[to_str(backend->name())] = to_python(declared);
   }
   return all;
 }
 
 /// Each present platform's name, and its product's.
 nb::dict platforms() {
+  discover_plugins();
   nb::dict products;
   for (const Platform* present : available_platforms()) {
     products[to_str(present->name())] = present->info().product;
@@ -46,16 +51,14 @@ nb::dict platforms() {
   return products;
 }
 
-const Platform& to_platform(nb::handle name) {
-  if (!name.is_none()) return platform(to_text("platform", name));
-  const std::vector<const Platform*> present = available_platforms();
-  return *present[present.size() > 1 ? 1 : 0];
+std::shared_ptr<const Profile> to_profile(std::string_view name, nb::handle path) {
+  return path.is_none() ? nullptr : read_profile(to_path(name, path));
 }
 
 nb::object select_backend(nb::handle config, nb::handle platform, nb::handle backend,
-                          nb::handle without) {
+                          nb::handle without, nb::handle profile) {
   if (!nb::isinstance<Config>(config)) wrong_type("config", config, "a regard.Config");
-  SelectOptions options{.backend = to_backend(backend)};
+  SelectOptions options{.backend = to_backend(backend), .profile = to_profile("profile", profile)};
   if (!without.is_none()) {
     if (nb::isinstance<nb::str>(without) || !nb::isinstance<nb::iterable>(without)) {
       wrong_type("without", without, "a list of names");
@@ -64,38 +67,19 @@ nb::object select_backend(nb::handle config, nb::handle platform, nb::handle bac
       options.without.emplace_back(to_text("an entry of without", name));
     }
   }
-  return to_python(select(nb::cast<Config>(config), to_platform(platform), options));
-}
-
-void bind_sizes(nb::module_& module) {
-  const auto fields = [](const Sizes& self) {
-    return nb::make_tuple(self.step, self.least, self.most);
-  };
-  nb::class_<Sizes>(module, "Sizes", "A set of sizes: test with `in`, and read with `str`.")
-      .def(
-          "__contains__",
-          [](const Sizes& self, nb::handle size) {
-            int value = 0;
-            return nb::try_cast(size, value) && self.contains(value);
-          },
-          "size"_a.none())
-      .def("__str__", [](const Sizes& self) { return to_string(self); })
-      .def("__repr__", [](const Sizes& self) { return "<Sizes: " + to_string(self) + ">"; })
-      .def(
-          "__eq__",
-          [fields](const Sizes& self, const Sizes& other) {
-            return fields(self).equal(fields(other));
-          },
-          nb::is_operator())
-      .def("__hash__", [fields](const Sizes& self) { return nb::hash(fields(self)); })
-      .def("__getstate__", fields)
-      .def("__setstate__", [](Sizes& self, const nb::tuple& state) {
-        new (&self)
-            Sizes{nb::cast<int>(state[0]), nb::cast<int>(state[1]), nb::cast<int>(state[2])};
-      });
+  return to_python(*select(nb::cast<Config>(config), to_platform(platform), options));
 }
 
 }  // namespace
+
+const Platform& to_platform(nb::handle name) {
+  discover_plugins();
+  if (!name.is_none()) return platform(to_text("platform", name));
+  for (const Platform* present : available_platforms()) {
+    if (present->info().device.type == DeviceType::cuda) return *present;
+  }
+  return platform(Device{});
+}
 
 nb::object to_python(const Selection& selection) {
   static constinit Imported record("regard._reports", "Selection");
@@ -103,23 +87,24 @@ nb::object to_python(const Selection& selection) {
   nb::dict rejected;
   for (const auto& [backend, reasons] : selection.rejected) {
     nb::list sentences;
-    for (const auto& [code, message] : reasons) sentences.append(reason(code, message));
+    for (const auto& [code, message] : reasons) sentences.append(reason(code, to_str(message)));
     rejected[to_str(backend)] = sentences;
   }
-  nb::list alternatives;
-  for (const std::string& name : selection.alternatives) alternatives.append(name);
-  return record(
-      "config"_a = Config(selection.config), "platform"_a = selection.platform,
-      "backend"_a = selection.backend,
-      "forced_by"_a = selection.forced_by.empty() ? nb::none() : nb::cast(selection.forced_by),
-      "rejected"_a = rejected, "alternatives"_a = alternatives, "_report"_a = to_string(selection));
+  return record("config"_a = Config(selection.config), "platform"_a = selection.platform,
+                "backend"_a = selection.backend, "forced_by"_a = text_or_none(selection.forced_by),
+                "profile"_a = text_or_none(selection.profile), "rejected"_a = rejected,
+                "alternatives"_a = to_list(selection.alternatives),
+                "block_size"_a = selection.block_size, "notes"_a = to_list(selection.notes),
+                "_report"_a = to_str(to_string(selection)));
 }
 
 void bind_selection(nb::module_& module) {
-  bind_sizes(module);
   module.def("select", select_backend, "config"_a.none(), "platform"_a.none(), "backend"_a.none(),
-             "without"_a.none());
-  module.def("backends", backends);
+             "without"_a.none(), "profile"_a.none());
+  module.def(
+      "use_profile", [](nb::handle path) { use_profile(to_profile("path", path)); },
+      "path"_a.none());
+  module.def("backends", backends, "platform"_a.none());
   module.def("platforms", platforms);
   module.def("built_with_cuda", built_with_cuda);
 }

@@ -77,12 +77,32 @@ DType to_dtype(std::string_view name, nb::handle value) {
   return parse_dtype(to_text(name, text), name);
 }
 
-std::string to_backend(nb::handle value) {
-  if (value.is_none()) return {};
-  return std::string(Registry::global().find(to_text("backend", value)).name());
+Window to_window(std::string_view name, nb::handle value) {
+  if (!is_list(value) || nb::len(value) != 2) wrong_type(name, value, "a pair, (left, right)");
+  return {to_integer("window[0]", value[0]), to_integer("window[1]", value[1])};
 }
 
-nb::str to_str(std::string_view text) { return nb::str(text.data(), text.size()); }
+std::string to_backend(nb::handle value) {
+  if (value.is_none()) return {};
+  const std::string_view name = to_text("backend", value);
+  if (name.empty()) Registry::global().find(name);  // Throws: the core would take it for None.
+  return std::string(name);
+}
+
+std::filesystem::path to_path(std::string_view name, nb::handle value) {
+  PyObject* encoded = nullptr;
+  if (PyUnicode_FSConverter(value.ptr(), static_cast<void*>(&encoded)) == 0) {
+    wrong_type(name, value, "a path");
+  }
+  const auto bytes = nb::steal<nb::bytes>(encoded);
+  if (bytes.size() == 0) fail(name, " is ''; expected a path");
+  return bytes.c_str();
+}
+
+nb::str to_str(std::string_view text) {
+  return nb::steal<nb::str>(
+      PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
+}
 
 nb::handle Imported::operator*() {
   if (value_ == nullptr)

@@ -4,11 +4,12 @@
 #include <nanobind/nanobind.h>
 
 #include <cstdint>
+#include <filesystem>
 #include <string>
 #include <string_view>
 #include <utility>
 
-#include "regard/tensor.hpp"
+#include "regard/request.hpp"
 
 namespace regard::python {
 
@@ -31,9 +32,15 @@ std::string_view to_text(std::string_view name, nb::handle value);
 /// From a name, or from a NumPy or PyTorch dtype.
 DType to_dtype(std::string_view name, nb::handle value);
 
-/// The name of a registered backend; empty for None.
+Window to_window(std::string_view name, nb::handle value);
+
+/// A name, as given, that means a registered backend; empty for None.
 std::string to_backend(nb::handle value);
 
+/// From a string, bytes or a path object.
+std::filesystem::path to_path(std::string_view name, nb::handle value);
+
+/// Bytes that are not UTF-8, as a path may hold, are shown as escapes.
 nb::str to_str(std::string_view text);
 
 /// An attribute of a module, imported at first use and never released. Declare one `constinit`:

@@ -2,16 +2,22 @@
 
 from regard import cudnn
 from regard._api import attention, merge, plan, rotary, write_kv
+from regard._backend import Backend
 from regard._core import Config, Plan, Sizes, __version__
 from regard._options import Options
-from regard._reports import Capabilities, Reason, Selection, Unsupported
-from regard._selection import backends, platforms, select
+from regard._plugins import load_plugin, register_backend, unregister_backend
+from regard._reports import Capabilities, Declined, Device, Plugin, Reason, Selection, Unsupported
+from regard._selection import backends, platforms, select, use_profile
 
 __all__ = [
+    "Backend",
     "Capabilities",
     "Config",
+    "Declined",
+    "Device",
     "Options",
     "Plan",
+    "Plugin",
     "Reason",
     "Selection",
     "Sizes",
@@ -20,10 +26,14 @@ __all__ = [
     "attention",
     "backends",
     "cudnn",
+    "load_plugin",
     "merge",
     "plan",
     "platforms",
+    "register_backend",
     "rotary",
     "select",
+    "unregister_backend",
+    "use_profile",
     "write_kv",
 ]

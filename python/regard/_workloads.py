@@ -50,6 +50,23 @@ class Comparison:
     measurements: list[Measurement]
 
 
+@dataclass(frozen=True)
+class Trial:
+    """One batch that tuning ran, such as "decode"."""
+
+    name: str
+    comparison: Comparison
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """A layer's backends, fastest first, and those whose result was wrong."""
+
+    ranking: list[str]
+    failed: list[str]
+    trials: list[Trial]
+
+
 def named_workloads() -> dict[str, Workload]:
     """Return the workloads that ship with the package, by name."""
     rows = json.loads(resources.files("regard").joinpath("workloads.json").read_text())

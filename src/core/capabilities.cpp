@@ -1,7 +1,9 @@
 #include "regard/capabilities.hpp"
 
 #include <array>
+#include <utility>
 
+#include "core/arguments.hpp"
 #include "core/text.hpp"
 
 namespace regard {
@@ -68,6 +70,13 @@ std::string offered(const Sizes& sizes) { return to_string(sizes); }
 
 std::string_view name_of(Feature feature) { return row_of(feature).name; }
 
+Feature parse_feature(std::string_view name) {
+  for (const FeatureRow& row : kFeatures) {
+    if (row.name == name) return row.feature;
+  }
+  fail("a feature is '", name, "'; known features: ", offered(all_features()));
+}
+
 EnumSet<Feature> all_features() {
   EnumSet<Feature> features;
   for (const FeatureRow& row : kFeatures) features.insert(row.feature);
@@ -82,17 +91,23 @@ EnumSet<Feature> required_features(const Config& config) {
   return features;
 }
 
-std::string to_string(const Sizes& sizes) {
-  if (sizes.most < sizes.least) return "none";
-  if (sizes.most == sizes.least) return std::to_string(sizes.least);
-  const bool bounded = sizes.most != Sizes::kUnbounded;
-  if (sizes.step == 1) {
-    if (bounded) return concat(sizes.least, " to ", sizes.most);
-    return sizes.least == 1 ? "any" : concat(sizes.least, " and up");
+void validate(const Capabilities& capabilities) {
+  for (const auto& [name, sizes] :
+       {std::pair{"compute_capabilities", capabilities.compute_capabilities},
+        std::pair{"head_sizes", capabilities.head_sizes},
+        std::pair{"block_sizes", capabilities.block_sizes}}) {
+    if (sizes.step < 1 || sizes.least < 1) {
+      fail(name, " has a step of ", sizes.step, " from ", sizes.least, "; each must be at least 1");
+    }
   }
-  return concat("multiples of ", sizes.step,
-                sizes.least > sizes.step ? concat(" from ", sizes.least) : "",
-                bounded ? concat(" up to ", sizes.most) : "");
+  for (const DType dtype : capabilities.dtypes.members()) {
+    if (!kRealDTypes.contains(dtype)) {
+      fail("dtypes holds ", dtype, "; queries are one of ", offered(kRealDTypes));
+    }
+  }
+  for (const DType dtype : capabilities.kv_cache_dtypes.members()) {
+    if (!is_fp8(dtype)) fail("kv_cache_dtypes holds ", dtype, "; it lists only fp8 dtypes");
+  }
 }
 
 std::vector<Reason> check(const Capabilities& capabilities, const Config& config,

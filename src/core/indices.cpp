@@ -113,7 +113,8 @@ TensorView HostMirror::of(const TensorView& tensor) {
   if (!tensor || tensor.device.type == DeviceType::cpu) return tensor;
   const Footprint bytes = footprint(tensor);
   std::vector<std::byte>& copy = copies_.emplace_back(bytes.end - bytes.begin);
-  platform(tensor.device).copy(copy.data(), tensor.at(0) + bytes.begin, copy.size(), stream_);
+  platform(tensor.device)
+      .copy(Direction::to_host, copy.data(), tensor.at(0) + bytes.begin, copy.size(), stream_);
   TensorView mirrored = tensor;
   mirrored.data = copy.data() - bytes.begin;
   mirrored.device = {};

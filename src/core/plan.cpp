@@ -10,7 +10,7 @@ void Plan::run(const Tensors& tensors, const Execution& execution) const {
   check_outputs(tensors, request_.batch, request_.config.return_lse);
   if (const auto name = takes_unaligned_ ? std::nullopt : first_unaligned(tensors)) {
     fail(*name, " has rows that are not contiguous on a 16-byte boundary, which backend '",
-         selection_.backend, "' needs; plan with arrays of this layout");
+         selection_->backend, "' needs; plan with arrays of this layout");
   }
   const std::size_t given = execution.workspace == nullptr ? 0 : execution.workspace_bytes;
   if (given < workspace_bytes()) {

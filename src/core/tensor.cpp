@@ -43,13 +43,6 @@ DType parse_dtype(std::string_view name, std::string_view argument) {
   fail(argument, " is '", name, "'; known dtypes: ", join(kDTypeNames));
 }
 
-std::string_view name_of(DeviceType type) { return type == DeviceType::cpu ? "cpu" : "cuda"; }
-
-std::ostream& operator<<(std::ostream& stream, Device device) {
-  stream << name_of(device.type);
-  return device.type == DeviceType::cpu ? stream : stream << ':' << device.index;
-}
-
 TensorView TensorView::contiguous(const void* data, DType dtype,
                                   std::initializer_list<std::int64_t> shape, Device device) {
   if (shape.size() > kMaxRank) fail("shape has ", shape.size(), " axes; the most is ", kMaxRank);

@@ -39,6 +39,12 @@ std::string join(const Items& items) {
   return join(items, [](const auto& item) { return item; });
 }
 
+/// Text from a file or a plugin, cut short and with all but printable ASCII replaced.
+std::string printable(std::string_view text);
+
+/// Throws unless `name` can stand in a flag, a variable and a profile. `what` is "a backend".
+void require_identifier(std::string_view what, std::string_view name);
+
 /// "[2, 128, 8, 64]"
 std::string shape_of(const TensorView& tensor);
 

@@ -32,7 +32,7 @@ std::vector<double> reference_row(const InputLayout& layout, const Arguments& ho
   const std::span starts(static_cast<const std::int32_t*>(options.cu_seqlens_q.data),
                          layout.sequences().size());
   const std::int64_t sequence = std::ranges::upper_bound(starts, token) - starts.begin() - 1;
-  const Span seen = visible_keys(workload, layout.sequences()[sequence], token - starts[sequence]);
+  const SeenKeys seen = seen_keys(workload, layout.sequences()[sequence], token - starts[sequence]);
 
   const std::int64_t kv_head = head / (workload.num_heads / workload.num_kv_heads);
   const auto row_of = [&](const TensorView& cache, std::int64_t key) {
@@ -46,12 +46,15 @@ std::vector<double> reference_row(const InputLayout& layout, const Arguments& ho
   std::vector<double> q;
   std::vector<double> k;
   std::vector<double> v;
-  k.reserve(seen.length * workload.head_size);
-  v.reserve(seen.length * workload.value_size);
+  std::vector<double> bias;
+  k.reserve(seen.count * workload.head_size);
+  v.reserve(seen.count * workload.value_size);
   append_row(q, tensors.q, tensors.q.at(token, head));
-  for (std::int64_t key = seen.start; key < seen.start + seen.length; ++key) {
-    append_row(k, tensors.k, row_of(tensors.k, key));
-    append_row(v, tensors.v, row_of(tensors.v, key));
+  const double slope = options.alibi_slopes ? real_at(options.alibi_slopes, head) : 0;
+  for (std::int64_t pick = 0; pick < seen.count; ++pick) {
+    append_row(k, tensors.k, row_of(tensors.k, seen[pick]));
+    append_row(v, tensors.v, row_of(tensors.v, seen[pick]));
+    bias.push_back(-slope * static_cast<double>(std::abs(seen.position - seen[pick])));
   }
 
   std::vector<double> out(workload.value_size);
@@ -63,7 +66,12 @@ std::vector<double> reference_row(const InputLayout& layout, const Arguments& ho
              .k = one_head(k, workload.head_size),
              .v = one_head(v, workload.value_size),
              .out = one_head(out, workload.value_size)},
-            {.backend = "reference"});
+            {.softcap = workload.softcap,
+             .sinks = options.sinks
+                          ? TensorView::contiguous(options.sinks.at(head), options.sinks.dtype, {1})
+                          : TensorView{},
+             .mask = TensorView::contiguous(bias.data(), DType::float64, {seen.count}),
+             .backend = "reference"});
   return out;
 }
 

@@ -1,6 +1,7 @@
 #include "measure/inputs.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <limits>
 #include <new>
@@ -8,6 +9,7 @@
 #include <random>
 
 #include "core/scalar.hpp"
+#include "measure/workload.hpp"
 
 namespace regard::measuring {
 namespace {
@@ -73,7 +75,9 @@ InputLayout::InputLayout(const Workload& workload) : workload_(workload) {
   const std::int64_t batch = std::ssize(sequences_);
   options = {.cu_seqlens_q = reserve(DType::int32, {batch + 1}),
              .attn_type = workload.attn_type,
+             .causal = workload.causal,
              .window = workload.window,
+             .softcap = workload.softcap,
              .max_seqlen_q = most_queries,
              .max_seqlen_k = most_keys,
              .vision = workload.vision};
@@ -83,11 +87,14 @@ InputLayout::InputLayout(const Workload& workload) : workload_(workload) {
   } else if (!workload.fused_qkv) {
     options.cu_seqlens_k = reserve(DType::int32, {batch + 1});
   }
+  if (workload.has_alibi) options.alibi_slopes = reserve(DType::float32, {workload.num_heads});
+  if (workload.has_sink) options.sinks = reserve(DType::float32, {workload.num_heads});
+  if (workload.top_k) options.indices = reserve(DType::int32, {queries, *workload.top_k});
 
   const auto reserve_cache = [&](int size) {
     return workload.block_size
-               ? reserve(workload.dtype, {blocks, block_size, workload.num_kv_heads, size})
-               : reserve(workload.dtype, {keys, workload.num_kv_heads, size});
+               ? reserve(workload.kv_cache_dtype, {blocks, block_size, workload.num_kv_heads, size})
+               : reserve(workload.kv_cache_dtype, {keys, workload.num_kv_heads, size});
   };
   if (workload.fused_qkv) {
     reserve_fused(queries);
@@ -132,7 +139,8 @@ Arguments InputLayout::at(void* base, Device device) const {
   Arguments arguments = offsets_;
   auto& [tensors, options] = arguments;
   for (TensorView* view : {&tensors.q, &tensors.k, &tensors.v, &tensors.out, &options.cu_seqlens_q,
-                           &options.cu_seqlens_k, &options.seq_lens, &options.block_table}) {
+                           &options.cu_seqlens_k, &options.seq_lens, &options.block_table,
+                           &options.alibi_slopes, &options.sinks, &options.indices}) {
     if (!*view) continue;
     view->data = shifted(view->data, reinterpret_cast<std::uintptr_t>(base));
     view->device = device;
@@ -145,7 +153,18 @@ void InputLayout::fill(void* host_base) const {
   const auto [tensors, options] = at(host_base, {});
   std::memset(host_base, 0, tensors.q.at(0) - static_cast<std::byte*>(host_base));
   fill_indices(options);
-  fill_normal(tensors.q.at(0), tensors.out.at(0), workload_.dtype);
+  if (options.indices) fill_sparse_indices(options.indices);
+  for (int head = 0; head < workload_.num_heads; ++head) {
+    const double share = (head + 1.0) / workload_.num_heads;
+    if (options.sinks) store_real(options.sinks.at(head), DType::float32, 8 * share);
+    if (options.alibi_slopes) {
+      store_real(options.alibi_slopes.at(head), DType::float32, std::exp2(-8 * share));
+    }
+  }
+  std::byte* cache =
+      workload_.kv_cache_dtype == workload_.dtype ? tensors.out.at(0) : tensors.k.at(0);
+  fill_normal(tensors.q.at(0), cache, workload_.dtype);
+  if (cache != tensors.out.at(0)) fill_normal(cache, tensors.out.at(0), workload_.kv_cache_dtype);
   std::memset(tensors.out.data, kNanByte, tensors.out.elements() * size_of(workload_.dtype));
 }
 
@@ -169,6 +188,24 @@ void InputLayout::fill_indices(const Options& options) const {
       free_blocks.pop_back();
     }
   }
+}
+
+void InputLayout::fill_sparse_indices(const TensorView& indices) const {
+  std::int64_t token = 0;
+  for (const SequenceGroup& sequence : sequences_) {
+    for (std::int64_t query = 0; query < sequence.query_length; ++query, ++token) {
+      const SeenKeys seen = seen_keys(workload_, sequence, query);
+      for (std::int64_t pick = 0; pick < indices.shape[1]; ++pick) {
+        store_index(indices.at(token, pick), pick < seen.count ? seen[pick] : -1);
+      }
+    }
+  }
+}
+
+Config config_of(const Workload& workload) {
+  // No array is read, so an aligned address stands in for memory not yet allocated.
+  const auto [tensors, options] = InputLayout(workload).at(shifted(nullptr, kAlignment), {});
+  return make_request(tensors, options).config;
 }
 
 }  // namespace regard::measuring

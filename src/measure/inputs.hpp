@@ -14,7 +14,7 @@ struct Arguments {
   Options options{};
 };
 
-/// The block holds the index arrays, then q, k and v, then `out`.
+/// The block holds the options' arrays, then q, k and v, then `out`.
 class InputLayout {
  public:
   explicit InputLayout(const Workload& workload);
@@ -34,11 +34,15 @@ class InputLayout {
   TensorView reserve(DType dtype, std::initializer_list<std::int64_t> shape);
   void reserve_fused(std::int64_t tokens);
   void fill_indices(const Options& options) const;
+  void fill_sparse_indices(const TensorView& indices) const;
 
   Workload workload_;
   std::vector<SequenceGroup> sequences_;
   Arguments offsets_;
   std::size_t bytes_ = 0;
 };
+
+/// What selection sees of the workload's call.
+Config config_of(const Workload& workload);
 
 }  // namespace regard::measuring

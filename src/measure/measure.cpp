@@ -22,17 +22,18 @@ constexpr double kTimingSeconds = 0.5;
 constexpr std::size_t kMostSamples = 15;
 
 /// A workload on a device, planned for one backend.
-class Trial {
+class Rig {
  public:
-  Trial(const Workload& workload, const Platform& device, const std::string& backend)
+  Rig(const Workload& workload, const Platform& device, const std::string& backend)
       : device_(device), layout_(workload), host_(platform(Device{}).allocate(layout_.bytes())) {
     layout_.fill(host_.get());
     if (device.info().device.type != DeviceType::cpu) {
       copy_ = device.allocate(layout_.bytes());
-      device.copy(copy_.get(), host_.get(), layout_.bytes(), nullptr);
+      device.copy(Direction::to_device, copy_.get(), host_.get(), layout_.bytes(), nullptr);
     }
     arguments_ = layout_.at(copy_ ? copy_.get() : host_.get(), device.info().device);
     arguments_.options.backend = backend;
+    arguments_.options.vision = false;  // It only steers selection, and gives names other meanings.
     plan_ = plan(arguments_.tensors, arguments_.options);
     if (plan_->workspace_bytes() != 0) workspace_ = device.allocate(plan_->workspace_bytes());
   }
@@ -53,7 +54,8 @@ class Trial {
     const Arguments host = layout_.at(host_.get(), {});
     const TensorView& out = arguments_.tensors.out;
     if (copy_) {
-      device_.copy(host.tensors.out.data, out.data, out.elements() * size_of(out.dtype), nullptr);
+      device_.copy(Direction::to_host, host.tensors.out.data, out.data,
+                   out.elements() * size_of(out.dtype), nullptr);
     }
     return sample_accuracy(layout_, host);
   }
@@ -69,12 +71,12 @@ class Trial {
 };
 
 /// `first` is the time of a run already made. If that was long, warming up was little of it.
-double median_seconds(const Trial& trial, double first) {
+double median_seconds(const Rig& rig, double first) {
   if (first >= kTimingSeconds) return first;
   const int runs = static_cast<int>(std::clamp(kSampleSeconds / first, 1.0, kMostRunsInSample));
   std::vector<double> samples;
   for (double spent = 0; spent < kTimingSeconds && samples.size() < kMostSamples;) {
-    samples.push_back(trial.seconds(runs));
+    samples.push_back(rig.seconds(runs));
     spent += samples.back() * runs;
   }
   std::ranges::sort(samples);
@@ -89,19 +91,19 @@ Measurement measure_backend(const Workload& workload, const Platform& device,
   while (true) {
     const Workload part = leading_part(workload, budget);
     const double done = operations(part);
-    const Trial trial(part, device, backend);
-    double seconds = trial.seconds();
+    const Rig rig(part, device, backend);
+    double seconds = rig.seconds();
     // A short run may be mostly start-up: loading a kernel, waking threads, touching pages.
-    if (budget == kFirstOperations || seconds < kTimingSeconds) seconds = trial.seconds();
+    if (budget == kFirstOperations || seconds < kTimingSeconds) seconds = rig.seconds();
     const double growth = std::min(max_seconds / seconds, kMostGrowth);
     if (done < all && (growth >= 2 || done * growth >= all)) {
       budget = done * growth;
       continue;
     }
-    seconds = median_seconds(trial, seconds);
-    const auto [error, rows] = trial.accuracy();
+    seconds = median_seconds(rig, seconds);
+    const auto [error, rows] = rig.accuracy();
     return {.backend = backend,
-            .description = trial.description(),
+            .description = rig.description(),
             .seconds = seconds,
             .operations = done,
             .error = error,
@@ -110,33 +112,25 @@ Measurement measure_backend(const Workload& workload, const Platform& device,
   }
 }
 
-/// Selection reads no array, so an aligned address stands in for memory not yet allocated.
-Selection select_for(const Workload& workload, const Platform& device) {
-  constexpr std::uintptr_t kAlignedAddress = 4096;
-  const auto [tensors, options] =
-      InputLayout(workload).at(reinterpret_cast<void*>(kAlignedAddress), device.info().device);
-  return select(make_request(tensors, options).config, device);
-}
-
 }  // namespace
 }  // namespace measuring
 
-Comparison measure(const Workload& workload, const Platform& platform, double max_seconds) {
+Comparison measure(const Workload& workload, const Platform& platform,
+                   const MeasureOptions& options) {
   measuring::check(workload);
-  if (!(max_seconds > 0)) fail("max_seconds is ", max_seconds, "; it must be positive");
-  if (platform.info().described) {
-    fail("platform is ", platform.name(), ", which is only a description; nothing can run on it");
-  }
-  Comparison comparison{.selection = measuring::select_for(workload, platform),
-                        .operations = measuring::operations(workload),
-                        .tolerance = measuring::tolerance(workload.dtype)};
+  measuring::check(platform, options);
+  Comparison comparison{
+      .selection = *select(measuring::config_of(workload), platform, options.select),
+      .operations = measuring::operations(workload),
+      .tolerance = measuring::tolerance(workload.dtype)};
   Selection& selection = comparison.selection;
   std::vector<std::string> fitting = std::exchange(selection.alternatives, {});
   fitting.insert(fitting.begin(), std::exchange(selection.backend, {}));
   for (const std::string& backend : fitting) {
+    if (options.on_backend) options.on_backend(backend);
     try {
       comparison.measurements.push_back(
-          measuring::measure_backend(workload, platform, backend, max_seconds));
+          measuring::measure_backend(workload, platform, backend, options.max_seconds));
     } catch (const Unsupported& declined) {  // Its plan could not be built.
       selection.rejected.push_back(declined.selection().rejected.front());
       continue;

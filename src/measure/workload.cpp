@@ -10,7 +10,7 @@ namespace regard::measuring {
 namespace {
 
 double query_operations(const Workload& workload, const SequenceGroup& group, std::int64_t index) {
-  const auto keys = static_cast<double>(visible_keys(workload, group, index).length);
+  const auto keys = static_cast<double>(seen_keys(workload, group, index).count);
   return 2 * keys * workload.num_heads * (workload.head_size + workload.value_size);
 }
 
@@ -30,6 +30,7 @@ void check(const Workload& workload) {
             .num_heads = workload.num_heads,
             .num_kv_heads = workload.num_kv_heads,
             .dtype = workload.dtype,
+            .kv_cache_dtype = workload.kv_cache_dtype,
             .block_size = workload.block_size});
   if (workload.sequences.empty()) fail("sequences is empty");
   double tokens = 0;
@@ -46,22 +47,37 @@ void check(const Workload& workload) {
     fail("sequences holds ", tokens, " tokens, which is over 2^31 - 1");
   }
   if (workload.fused_qkv && workload.block_size) fail("fused_qkv is set, but the keys are paged");
+  if (workload.fused_qkv && workload.kv_cache_dtype != workload.dtype) {
+    fail("fused_qkv is set, but kv_cache_dtype is ", workload.kv_cache_dtype);
+  }
+  if (workload.top_k && *workload.top_k < 1) {
+    fail("top_k is ", *workload.top_k, "; it must be at least 1");
+  }
   if (workload.use_mla && (!workload.block_size || workload.value_size >= workload.head_size)) {
     fail("use_mla is set, which needs a block_size and a value_size under head_size");
   }
 }
 
-Span visible_keys(const Workload& workload, const SequenceGroup& group, std::int64_t index) {
+void check(const Platform& platform, const MeasureOptions& options) {
+  if (!(options.max_seconds > 0)) {
+    fail("max_seconds is ", options.max_seconds, "; it must be positive");
+  }
+  if (platform.info().described) {
+    fail("platform is ", platform.name(), ", which is only a description; nothing can run on it");
+  }
+}
+
+SeenKeys seen_keys(const Workload& workload, const SequenceGroup& group, std::int64_t index) {
   const std::int64_t position = group.key_length - group.query_length + index;
   const auto reach = [&](std::int64_t side) {
     const std::int64_t all = group.key_length + group.query_length;
     return side == Window::kUnbounded ? all : std::min(side, all);
   };
-  const bool causal = workload.attn_type == AttnType::decoder;
   const std::int64_t first = std::max<std::int64_t>(position - reach(workload.window.left), 0);
-  const std::int64_t last =
-      std::min(position + (causal ? 0 : reach(workload.window.right)), group.key_length - 1);
-  return {first, std::max<std::int64_t>(last - first + 1, 0)};
+  const std::int64_t last = std::min(
+      position + (workload.causal ? 0 : reach(workload.window.right)), group.key_length - 1);
+  const std::int64_t length = std::max<std::int64_t>(last - first + 1, 0);
+  return {position, {first, length}, std::min(length, workload.top_k.value_or(length))};
 }
 
 double operations(const Workload& workload) {

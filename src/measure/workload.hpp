@@ -8,9 +8,21 @@
 namespace regard::measuring {
 
 void check(const Workload& workload);
+void check(const Platform& platform, const MeasureOptions& options);
 
-/// The keys that query `index` of one of `group`'s sequences sees.
-Span visible_keys(const Workload& workload, const SequenceGroup& group, std::int64_t index);
+/// The keys that one query attends to: `count` of those in `range`, evenly spaced.
+struct SeenKeys {
+  std::int64_t position = 0;  // The query's own.
+  Span range{};
+  std::int64_t count = 0;
+
+  std::int64_t operator[](std::int64_t index) const {
+    return range.start + index * range.length / count;
+  }
+};
+
+/// For query `index` of one of `group`'s sequences.
+SeenKeys seen_keys(const Workload& workload, const SequenceGroup& group, std::int64_t index);
 
 double operations(const Workload& workload);
 

@@ -78,7 +78,7 @@ class CpuPlatform final : public Platform {
   const DeviceInfo& info() const override { return info_; }
 
   std::vector<std::string> candidates(const Config& /*config*/) const override {
-    return {"cpu", "reference"};
+    return cpu_order();
   }
 
   Buffer allocate(std::size_t bytes) const override {
@@ -86,7 +86,8 @@ class CpuPlatform final : public Platform {
             [](void* memory) { ::operator delete(memory, kCacheLine); }};
   }
 
-  void copy(void* to, const void* from, std::size_t bytes, Stream /*stream*/) const override {
+  void copy(Direction /*direction*/, void* to, const void* from, std::size_t bytes,
+            Stream /*stream*/) const override {
     if (bytes != 0) std::memcpy(to, from, bytes);
   }
 

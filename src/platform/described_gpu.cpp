@@ -9,15 +9,7 @@ std::string DescribedGpu::name() const {
 }
 
 std::vector<std::string> DescribedGpu::candidates(const Config& config) const {
-  const bool encodes =
-      config.attn_type == AttnType::encoder || config.attn_type == AttnType::encoder_only;
-  // cuDNN is ahead of `cuda` where it has kernels for the newer tensor cores. But a decoder's
-  // shapes change at every step, and cuDNN builds a plan for each kind.
-  const int generation = info_.compute_capability / 10;
-  if ((config.vision || encodes) && (generation == 9 || generation == 10)) {
-    return {"hopper", "cudnn", "cuda"};
-  }
-  return {"hopper", "cuda", "cudnn"};
+  return gpu_order(info_.compute_capability, config);
 }
 
 void DescribedGpu::refuse() const {
@@ -26,8 +18,8 @@ void DescribedGpu::refuse() const {
 
 Buffer DescribedGpu::allocate(std::size_t /*bytes*/) const { refuse(); }
 
-void DescribedGpu::copy(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/,
-                        Stream /*stream*/) const {
+void DescribedGpu::copy(Direction /*direction*/, void* /*to*/, const void* /*from*/,
+                        std::size_t /*bytes*/, Stream /*stream*/) const {
   refuse();
 }
 

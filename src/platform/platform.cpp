@@ -1,6 +1,8 @@
 // Finding a platform by name or device. Platforms are never destroyed, since plans point to them.
 #include "regard/platform.hpp"
 
+#include <algorithm>
+#include <array>
 #include <charconv>
 #include <map>
 #include <mutex>
@@ -8,6 +10,7 @@
 
 #include "core/text.hpp"
 #include "platform/platforms.hpp"
+#include "regard/selection.hpp"
 
 namespace regard {
 namespace {
@@ -17,14 +20,45 @@ const Platform& cpu() {
   return *host;
 }
 
-const Gpus& gpus() {
+const DeviceFamily& gpus() {
 #if REGARD_WITH_CUDA
-  static const Gpus* const found = new Gpus(find_gpus());
+  static const DeviceFamily* const found = new DeviceFamily(find_gpus());
 #else
-  static const Gpus* const found =
-      new Gpus{{}, "this build of Regard has no GPU backends; install it again with nvcc on PATH"};
+  static const DeviceFamily* const found = new DeviceFamily{
+      .type = DeviceType::cuda,
+      .why_none = "this build of Regard has no GPU backends; install it again with nvcc on PATH"};
 #endif
   return *found;
+}
+
+struct Added {
+  std::mutex mutex;
+  std::vector<const DeviceFamily*> families;
+};
+
+Added& added() {
+  static auto* const state = new Added;
+  return *state;
+}
+
+std::vector<const DeviceFamily*> added_so_far() {
+  const std::scoped_lock lock(added().mutex);
+  return added().families;
+}
+
+/// With those of `REGARD_PLUGINS`, which the registry loads as it is made.
+std::vector<const DeviceFamily*> all_added() {
+  Registry::global();
+  return added_so_far();
+}
+
+const Platform& member(const DeviceFamily& family, int index) {
+  const Device device{family.type, index};
+  if (family.devices.empty()) fail("platform ", device, " is not available: ", family.why_none);
+  if (index < 0 || index >= std::ssize(family.devices)) {
+    fail("platform ", device, " is not available: the last is ", family.devices.back()->name());
+  }
+  return *family.devices[index];
 }
 
 const Platform& described_gpu(int compute_capability) {
@@ -52,12 +86,10 @@ std::optional<int> number_after(std::string_view prefix, std::string_view name) 
 
 const Platform& platform(Device device) {
   if (device.type == DeviceType::cpu) return cpu();
-  const auto& [platforms, why_none] = gpus();
-  if (platforms.empty()) fail("platform ", device, " is not available: ", why_none);
-  if (device.index < 0 || device.index >= std::ssize(platforms)) {
-    fail("platform ", device, " is not available: there are ", platforms.size(), " GPUs");
-  }
-  return *platforms[device.index];
+  if (device.type == DeviceType::cuda) return member(gpus(), device.index);
+  const DeviceFamily* family = added_family(device.type);
+  if (family == nullptr) fail("device ", device, " belongs to no platform");
+  return member(*family, device.index);
 }
 
 const Platform& platform(std::string_view name) {
@@ -68,14 +100,61 @@ const Platform& platform(std::string_view name) {
   if (const auto sm = number_after("cuda:sm", name); sm && kComputeCapabilities.contains(*sm)) {
     return described_gpu(*sm);
   }
-  fail("platform is '", name,
-       "'; known platforms: cpu, cuda, cuda:N, or a described GPU such as cuda:sm90");
+  std::string others;
+  for (const DeviceFamily* family : all_added()) {
+    const std::string_view kind = name_of(family->type);
+    const auto index = name == kind ? 0 : number_after(concat(kind, ':'), name);
+    if (index) return member(*family, *index);
+    others += concat(kind, ", ");
+  }
+  fail("platform is '", name, "'; known platforms: cpu, cuda, cuda:N, ", others,
+       "or a described GPU such as cuda:sm90");
 }
 
 std::vector<const Platform*> available_platforms() {
   std::vector<const Platform*> all{&cpu()};
-  for (const auto& gpu : gpus().platforms) all.push_back(gpu.get());
+  for (const auto& gpu : gpus().devices) all.push_back(gpu.get());
+  for (const DeviceFamily* family : all_added()) {
+    for (const auto& device : family->devices) all.push_back(device.get());
+  }
   return all;
+}
+
+void check_new_family(const DeviceFamily& family, std::span<const DeviceFamily> also) {
+  constexpr std::array kBuiltInDlpackTypes{1, 2, 3, 13};  // CPU; CUDA, its host and managed memory.
+  const std::string_view name = name_of(family.type);
+  if (is_known(family.type) || std::ranges::count(also, family.type, &DeviceFamily::type) != 0) {
+    fail("there is already a platform named '", name, "'");
+  }
+  const int code = family.dlpack_type;
+  if (code != 0 && (std::ranges::count(kBuiltInDlpackTypes, code) != 0 ||
+                    added_family_for_dlpack(code) != nullptr ||
+                    std::ranges::count(also, code, &DeviceFamily::dlpack_type) != 0)) {
+    fail("platform '", name, "' has the DLPack device type ", code, ", which is another's");
+  }
+}
+
+void add_family(DeviceFamily family) {
+  const std::scoped_lock lock(added().mutex);
+  added().families.push_back(new DeviceFamily(std::move(family)));
+}
+
+bool is_known(DeviceType type) {
+  return type == DeviceType::cpu || type == DeviceType::cuda || added_family(type) != nullptr;
+}
+
+const DeviceFamily* added_family(DeviceType type) {
+  for (const DeviceFamily* family : added_so_far()) {
+    if (family->type == type) return family;
+  }
+  return nullptr;
+}
+
+const DeviceFamily* added_family_for_dlpack(int dlpack_type) {
+  for (const DeviceFamily* family : added_so_far()) {
+    if (family->dlpack_type == dlpack_type && dlpack_type != 0) return family;
+  }
+  return nullptr;
 }
 
 bool built_with_cuda() { return REGARD_WITH_CUDA != 0; }

@@ -1,147 +1,140 @@
-#include <algorithm>
-#include <array>
+#include <cstdint>
 #include <cstdlib>
-#include <iterator>
 #include <mutex>
+#include <shared_mutex>
+#include <unordered_map>
 #include <utility>
 
 #include "core/text.hpp"
 #include "regard/backend.hpp"
 #include "regard/selection.hpp"
+#include "select/walk.hpp"
 
 namespace regard {
 namespace {
 
-/// Names that `without` takes even when no backend of that name is registered.
-constexpr std::array<std::string_view, 5> kOptionalLibraries{"cudnn", "flash_attn", "flashinfer",
-                                                             "flex_attention", "torch_sdpa"};
+using selecting::Answer;
+using selecting::Question;
 
-template <class Names>
-bool lists(const Names& names, std::string_view name) {
-  return std::find(names.begin(), names.end(), name) != names.end();
-}
+/// A config holds no lengths, so a process asks few distinct questions.
+constexpr std::size_t kMostAnswers = 1024;
 
-struct Override {
-  std::string backend;
-  std::string source;
+struct QuestionHash {
+  std::size_t operator()(const Question& question) const {
+    return std::hash<Config>{}(question.config) ^ std::hash<const void*>{}(question.platform);
+  }
 };
 
-Override override_for(const Config& config, const SelectOptions& options) {
-  if (!options.backend.empty()) return {options.backend, "backend"};
+Question ask(const Config& config, const Platform& platform, const SelectOptions& options) {
+  Question question{.config = config, .platform = &platform, .without = options.without};
   const char* variable = config.vision ? "REGARD_VISION_BACKEND" : "REGARD_BACKEND";
-  const char* value = std::getenv(variable);
-  return value == nullptr || *value == '\0' ? Override{} : Override{value, variable};
-}
-
-std::vector<Reason> reasons_against(const Backend& backend, const Config& config,
-                                    const DeviceInfo& device, const SelectOptions& options) {
-  const Capabilities capabilities = backend.capabilities();
-  std::vector<Reason> reasons = check(capabilities, config, device);
-  if (lists(options.without, backend.name())) {
-    reasons.push_back({"unavailable", concat(backend.name(), " is named in `without`")});
-  } else if (!device.described && capabilities.device == device.device.type) {
-    if (auto why = backend.unavailable(device)) reasons.push_back({"unavailable", std::move(*why)});
+  if (!options.backend.empty()) {
+    question.forced = options.backend;
+    question.forced_by = "backend";
+  } else if (const char* value = std::getenv(variable); value != nullptr && *value != '\0') {
+    question.forced = value;
+    question.forced_by = variable;
+  } else {
+    question.profile = options.profile ? options.profile : profile_in_force();
   }
-  return reasons;
+  return question;
 }
 
 }  // namespace
 
-void Registry::add(std::shared_ptr<const Backend> backend) {
-  if (backend == nullptr || backend->name().empty()) fail("backend is null or has no name");
-  const std::unique_lock lock(mutex_);
-  for (const auto& known : backends_) {
-    if (known->name() == backend->name())
-      fail("backend '", known->name(), "' is already registered");
+/// Only `Backend::name` is called under the lock: anything else may wait for Python's own.
+struct Registry::State {
+  std::shared_mutex mutex;
+  std::vector<std::shared_ptr<const Backend>> owned;
+  std::vector<const Backend*> known;
+  std::uint64_t edition = 0;  // Of `known`.
+  std::unordered_map<Question, Answer, QuestionHash> answers;
+
+  void replace_known(std::vector<const Backend*> backends) {
+    known = std::move(backends);
+    ++edition;
+    answers.clear();
   }
-  backends_.push_back(std::move(backend));
+
+  Answer answer(const Question& question) {
+    std::shared_lock reading(mutex);
+    if (const auto found = answers.find(question); found != answers.end()) return found->second;
+    const std::vector<const Backend*> backends = known;
+    const std::uint64_t asked_of = edition;
+    reading.unlock();
+
+    Answer fresh = selecting::walk(backends, question);
+    const std::unique_lock writing(mutex);
+    if (answers.size() == kMostAnswers) answers.clear();
+    if (asked_of == edition) answers.emplace(question, fresh);
+    return fresh;
+  }
+};
+
+Registry::Registry() : state_(std::make_unique<State>()) {}
+Registry::~Registry() = default;
+
+void Registry::add(const std::vector<std::shared_ptr<const Backend>>& backends) {
+  const std::unique_lock lock(state_->mutex);
+  std::vector<const Backend*> known = state_->known;
+  for (const auto& backend : backends) {
+    if (backend == nullptr) fail("backend is null");
+    selecting::check_new_name(known, backend->name());
+    known.push_back(backend.get());
+  }
+  state_->owned.insert(state_->owned.end(), backends.begin(), backends.end());
+  state_->replace_known(std::move(known));
+}
+
+void Registry::add(std::shared_ptr<const Backend> backend) { add(std::vector{std::move(backend)}); }
+
+void Registry::remove(const Backend& backend) {
+  const std::unique_lock lock(state_->mutex);
+  std::vector<const Backend*> known = state_->known;
+  if (std::erase(known, &backend) == 0) fail("backend '", backend.name(), "' is not registered");
+  state_->replace_known(std::move(known));
 }
 
 std::vector<const Backend*> Registry::backends() const {
-  const std::shared_lock lock(mutex_);
-  std::vector<const Backend*> all;
-  all.reserve(backends_.size());
-  for (const auto& backend : backends_) all.push_back(backend.get());
-  return all;
+  const std::shared_lock lock(state_->mutex);
+  return state_->known;
 }
 
 const Backend& Registry::find(std::string_view name, std::string_view argument) const {
-  const std::vector<const Backend*> known = backends();
-  for (const Backend* backend : known) {
-    if (backend->name() == name) return *backend;
-  }
-  fail(argument, " is '", name,
-       "'; known backends: ", join(known, [](const Backend* backend) { return backend->name(); }));
+  const std::shared_lock lock(state_->mutex);
+  return *selecting::interpret(state_->known, name, false, argument).backend;
 }
 
-std::vector<const Backend*> Registry::order(const Config& config, const Platform& platform) const {
-  const std::vector<std::string> names = platform.candidates(config);
-  const auto rank = [&](const Backend* backend) {
-    const auto place = std::find(names.begin(), names.end(), backend->name());
-    return place == names.end() ? -1 : std::distance(names.begin(), place);
-  };
-  std::vector<const Backend*> ordered = backends();
-  std::erase_if(ordered, [&](const Backend* backend) {
-    return backend->capabilities().device != platform.info().device.type;
-  });
-  std::stable_sort(ordered.begin(), ordered.end(),
-                   [&](const Backend* a, const Backend* b) { return rank(a) < rank(b); });
-  return ordered;
-}
-
-Selection Registry::walk(const Config& config, const Platform& platform,
-                         const SelectOptions& options,
-                         const std::function<void(const Backend&)>& adopt) const {
-  validate(config);
-  for (const std::string& name : options.without) {
-    if (!lists(kOptionalLibraries, name)) find(name, "an entry of without");
-  }
-  const Override forced = override_for(config, options);
-  Selection selection{.config = config, .platform = platform.name(), .forced_by = forced.source};
-  const std::vector<const Backend*> candidates =
-      forced.backend.empty() ? order(config, platform)
-                             : std::vector{&find(forced.backend, forced.source)};
-
-  for (const Backend* backend : candidates) {
-    std::string name(backend->name());
-    std::vector<Reason> reasons = reasons_against(*backend, config, platform.info(), options);
-    if (reasons.empty() && selection.backend.empty()) {
-      try {
-        adopt(*backend);
-        selection.backend = name;
-        continue;
-      } catch (const Declined& refusal) {
-        reasons.push_back({"plan_failed", refusal.what()});
-      }
-    }
-    if (reasons.empty()) {
-      selection.alternatives.push_back(std::move(name));
-    } else {
-      selection.rejected.push_back({std::move(name), std::move(reasons)});
-    }
-  }
-  if (selection.backend.empty()) throw Unsupported(selection);
-  return selection;
-}
-
-Selection Registry::select(const Config& config, const Platform& platform,
-                           const SelectOptions& options) const {
-  return walk(config, platform, options, [](const Backend& /*backend*/) {});
+std::shared_ptr<const Selection> Registry::select(const Config& config, const Platform& platform,
+                                                  const SelectOptions& options) const {
+  Answer answer = state_->answer(ask(config, platform, options));
+  if (answer.backend == nullptr) throw Unsupported(*answer.selection);
+  return std::move(answer.selection);
 }
 
 std::unique_ptr<Plan> Registry::plan(const Request& request, const Platform& platform,
                                      const SelectOptions& options) const {
-  if (platform.info().described || platform.info().device != request.tensors.q.device) {
+  const DeviceInfo& device = platform.info();
+  if (device.described || device.device != request.tensors.q.device) {
     fail("platform is ", platform.name(), ", but q is on ", request.tensors.q.device);
   }
-  std::unique_ptr<Plan> plan;
-  Selection selection = walk(request.config, platform, options, [&](const Backend& backend) {
-    plan = backend.plan(request, platform.info());
-    if (plan == nullptr) throw Declined("it returned no plan");
-    plan->takes_unaligned_ = backend.capabilities().features.contains(Feature::unaligned);
-  });
-  plan->selection_ = std::move(selection);
-  return plan;
+  const Question question = ask(request.config, platform, options);
+  std::vector<Rejection> declined;
+  Answer answer = state_->answer(question);
+  while (answer.backend != nullptr) {
+    try {
+      std::unique_ptr<Plan> plan = answer.backend->plan(request, device);
+      if (plan == nullptr) throw Declined("it returned no plan");
+      plan->takes_unaligned_ =
+          answer.backend->capabilities_on(device.device.type).features.contains(Feature::unaligned);
+      plan->selection_ = std::move(answer.selection);
+      return plan;
+    } catch (const Declined& refusal) {
+      declined.push_back({answer.selection->backend, {{"plan_failed", refusal.what()}}});
+    }
+    answer = selecting::walk(backends(), question, declined);
+  }
+  throw Unsupported(*answer.selection);
 }
 
 }  // namespace regard

@@ -10,8 +10,11 @@ std::string headline(const Selection& selection) {
   const bool forced = !selection.forced_by.empty();
   const std::string source = selection.forced_by == "backend" ? "backend=" : selection.forced_by;
   if (!selection.backend.empty()) {
+    const std::string order = selection.profile.empty()
+                                  ? "this platform's order"
+                                  : "the order of the profile " + selection.profile;
     return concat(selection.backend, " on ", selection.platform, ": ",
-                  forced ? "forced by " + source : "the first in this platform's order that fits");
+                  forced ? "forced by " + source : "the first in " + order + " that fits");
   }
   if (!forced) return concat("no backend on ", selection.platform, " fits");
   return concat("the backend forced by ", source, " does not fit on ", selection.platform);
@@ -29,6 +32,7 @@ std::string to_string(const Selection& selection) {
   if (!selection.alternatives.empty()) {
     report << "\n  also fit, later in the order: " << join(selection.alternatives);
   }
+  for (const std::string& note : selection.notes) report << "\n  note: " << note;
   return report.str();
 }
 

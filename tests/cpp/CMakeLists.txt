@@ -10,6 +10,8 @@ add_test(NAME example_builds_against_the_installed_package
     -DMAKE_PROGRAM=${CMAKE_MAKE_PROGRAM}
     -P ${CMAKE_CURRENT_SOURCE_DIR}/installed_package.cmake)
 
+add_subdirectory(abi)
+
 find_package(GTest)
 if(NOT GTest_FOUND)
   set(why "GoogleTest was not found; install it (libgtest-dev on Debian) or set GTest_ROOT")

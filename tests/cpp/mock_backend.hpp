@@ -16,6 +16,7 @@ struct Behaviour {
   std::optional<std::string> unavailable{};
   std::optional<std::string> declines{};
   std::size_t workspace_bytes = 0;
+  std::string package{};
 };
 
 class MockBackend final : public Backend {
@@ -24,6 +25,7 @@ class MockBackend final : public Backend {
       : name_(std::move(name)), behaviour_(std::move(behaviour)) {}
 
   std::string_view name() const override { return name_; }
+  std::string_view package() const override { return behaviour_.package; }
   Capabilities capabilities() const override { return behaviour_.capabilities; }
 
   std::optional<std::string> unavailable(const DeviceInfo& /*device*/) const override {

@@ -26,7 +26,7 @@ class Selecting : public testing::Test {
   }
 
   Selection select(const SelectOptions& options = {}) const {
-    return registry.select(config, platform("cpu"), options);
+    return *registry.select(config, platform("cpu"), options);
   }
 
   std::unique_ptr<Plan> plan(const SelectOptions& options = {}) const {
@@ -135,8 +135,8 @@ TEST_F(Selecting, ADescribedGpuAssumesEachLibraryThatWithoutDoesNotName) {
   add_mock(registry, "vendor", {.capabilities = on_gpu, .unavailable = "not on this machine"});
   add_mock(registry, "portable", {.capabilities = on_gpu});
   const Platform& gpu = platform("cuda:sm100");
-  EXPECT_EQ(registry.select(config, gpu).backend, "vendor");
-  EXPECT_EQ(registry.select(config, gpu, {.without = {"vendor", "cudnn"}}).backend, "portable");
+  EXPECT_EQ(registry.select(config, gpu)->backend, "vendor");
+  EXPECT_EQ(registry.select(config, gpu, {.without = {"vendor", "cudnn"}})->backend, "portable");
   EXPECT_TRUE(fails_with("platform is cuda:sm100", [&] { registry.plan(call.request(), gpu); }));
 }
 

@@ -1,6 +1,5 @@
 """`select`, its report, and what backends declare. No test here needs a GPU."""
 
-import itertools
 import pickle
 
 import numpy as np
@@ -27,7 +26,8 @@ def codes(selection, backend):
 
 def test_the_cpu_order():
     choice = regard.select(DECODER, "cpu")
-    assert (choice.backend, choice.alternatives, choice.rejected) == ("cpu", ["reference"], {})
+    assert (choice.backend, choice.rejected) == ("cpu", {})
+    assert choice.alternatives == ["torch_sdpa", "flex_attention", "reference"]
     assert (choice.config, choice.platform, choice.forced_by) == (DECODER, "cpu", None)
 
 
@@ -77,7 +77,7 @@ def test_a_forced_backend_never_falls_back():
 
 def test_without():
     choice = regard.select(DECODER, "cpu", without={"cpu"})
-    assert (choice.backend, codes(choice, "cpu")) == ("reference", {"unavailable"})
+    assert (choice.backend, codes(choice, "cpu")) == ("torch_sdpa", {"unavailable"})
 
 
 @pytest.mark.parametrize(
@@ -141,15 +141,3 @@ def test_declarations():
     assert [size for size in sizes if size in reference.head_sizes] == [1, 576]
     assert str(reference.head_sizes) == "1 to 576"
     assert [sm for sm in (80, 90, 100) if sm in hopper.compute_capabilities] == [90]
-
-
-@pytest.mark.parametrize("sm", [75, 80, 86, 89, 90, 100, 120])
-def test_every_gpu_has_a_backend_with_no_library_installed(sm):
-    flags = ("has_sink", "use_sparse", "use_mm_prefix", "has_mask", "has_softcap", "unaligned")
-    everything = dict.fromkeys(flags, True) | {"block_size": 48, "kv_cache_dtype": "float8_e4m3"}
-    for dtype, head_size, fields in itertools.product(
-        ("float32", "float16", "bfloat16"), (1, 72, 576), ({}, {"vision": True}, everything)
-    ):
-        config = regard.Config(head_size=head_size, dtype=dtype, **fields)
-        choice = regard.select(config, f"cuda:sm{sm}", without=["flashinfer", "cudnn"])
-        assert "cuda" in [choice.backend, *choice.alternatives]

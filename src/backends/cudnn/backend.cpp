@@ -34,6 +34,12 @@ class CudnnBackend final : public Backend {
   std::string_view name() const override { return kName; }
   Capabilities capabilities() const override { return kCapabilities; }
 
+  std::string_view package() const override { return "nvidia-cudnn-cu13 (or -cu12)"; }
+
+  std::string version() const override {
+    return kCompiledIn && library().handle != nullptr ? version_text(library().version) : "";
+  }
+
   std::optional<std::string> unavailable(const DeviceInfo& device) const override {
     if (!kCompiledIn) return std::string(kNotCompiledIn);
     const Library& found = library();
@@ -58,7 +64,7 @@ void warm(const Tensors& tensors, const Options& options, std::int64_t max_batch
   if (max_batch < 1 || max_batch > kMostSlots) {
     fail("max_batch is ", max_batch, "; it must be 1 to ", kMostSlots);
   }
-  if (!options.backend.empty() && options.backend != kName) {
+  if (!options.backend.empty() && Registry::global().find(options.backend).name() != kName) {
     fail("backend is '", options.backend, "'; only '", kName, "' has plans to warm");
   }
   if (options.validate) fail("validate is true, but warming reads no array");

@@ -31,7 +31,8 @@ class Gpu final : public DescribedGpu {
     return {memory, [](void* allocation) { cudaFree(allocation); }};  // Waits for its users.
   }
 
-  void copy(void* to, const void* from, std::size_t bytes, Stream stream) const override {
+  void copy(Direction /*direction*/, void* to, const void* from, std::size_t bytes,
+            Stream stream) const override {
     const CurrentDevice current(index());
     check_cuda(
         cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(stream)),
@@ -73,17 +74,18 @@ class Gpu final : public DescribedGpu {
 
 }  // namespace
 
-Gpus find_gpus() {
+DeviceFamily find_gpus() {
   int count = 0;
   if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
     cudaGetLastError();
-    return {{}, concat("CUDA found no usable GPU (", cudaGetErrorString(status), ')')};
+    return {.type = DeviceType::cuda,
+            .why_none = concat("CUDA found no usable GPU (", cudaGetErrorString(status), ')')};
   }
-  Gpus gpus{{}, "CUDA found no GPU"};
+  DeviceFamily gpus{.type = DeviceType::cuda, .why_none = "CUDA found no GPU"};
   for (int index = 0; index < count; ++index) {
     cudaDeviceProp properties{};
     check_cuda(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");
-    gpus.platforms.push_back(std::make_unique<Gpu>(DeviceInfo{
+    gpus.devices.push_back(std::make_unique<Gpu>(DeviceInfo{
         .device = {DeviceType::cuda, index},
         .product = properties.name,
         .compute_capability = 10 * properties.major + properties.minor,

@@ -1,5 +1,6 @@
 """One suite for every registered backend, driven by the capabilities that it declares.
 
-`pytest tests/python/conformance -k hopper` tests one backend. A case that a backend's capabilities
-do not cover passes only if forcing that backend raises `Unsupported` with the right reasons.
+It is installed with Regard, as `regard._conformance`, for `regard check BACKEND`. A case that a
+backend's capabilities do not cover passes only if forcing that backend raises `Unsupported` with
+the right reasons.
 """

@@ -1,3 +1,5 @@
+import collections
+
 import pytest
 import torch
 
@@ -5,19 +7,38 @@ import regard
 
 pytest.register_assert_rewrite(f"{__package__}.harness", f"{__package__}.compare")
 
+from . import limits, machine  # noqa: E402
 from .harness import Backend, RefusedError  # noqa: E402
 
 
-@pytest.fixture(scope="session", params=sorted(regard.backends()))
-def backend(request, why_no_gpu):
-    capabilities = regard.backends()[request.param]
+def pytest_generate_tests(metafunc):
+    """`regard check` names its one (backend, platform) through a plugin; else all are tested."""
+    if "backend" not in metafunc.fixturenames:
+        return
+    check = metafunc.config.pluginmanager.get_plugin("regard-check")
+    if check is not None:
+        targets = [pytest.param(check.target, id=check.target[0])]
+    else:
+        targets = [
+            pytest.param(
+                (name, None), id=name, marks=[] if name in limits.BUILT_IN else pytest.mark.slow
+            )
+            for name in sorted(regard.backends())
+        ]
+    metafunc.parametrize("backend", targets, indirect=True, scope="session")
+
+
+@pytest.fixture(scope="session")
+def backend(request):
+    name, platform = request.param
+    capabilities = regard.backends(platform)[name]
     if capabilities.device == "cuda":
-        if why_no_gpu:
-            pytest.skip(why_no_gpu)
+        if why := machine.why_no_gpu():
+            pytest.skip(why)
         major, minor = torch.cuda.get_device_capability()
         if 10 * major + minor not in capabilities.compute_capabilities:
-            pytest.skip(f"{request.param} does not run on this GPU, which is SM {major}.{minor}")
-    return Backend(request.param, capabilities)
+            pytest.skip(f"{name} does not run on this GPU, which is SM {major}.{minor}")
+    return Backend(name, capabilities)
 
 
 @pytest.fixture(autouse=True)
@@ -41,3 +62,15 @@ def pytest_pyfunc_call(pyfuncitem):
     except RefusedError as refusal:
         pyfuncitem.user_properties.append(("refused_by", str(refusal)))
         return True
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Tells passes that checked a refusal from passes that checked a result."""
+    refusals = collections.Counter(
+        value
+        for report in terminalreporter.stats.get("passed", [])
+        for key, value in report.user_properties
+        if key == "refused_by"
+    )
+    for backend, count in sorted(refusals.items()):
+        terminalreporter.write_line(f"{backend}: {count} passed by refusing the case")

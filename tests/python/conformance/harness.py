@@ -134,7 +134,7 @@ class Backend:
         options = {"backend": self.name, "return_lse": offers_lse} | problem.options
         missing = self.missing(problem, out)
         declined = None if missing else limits.plan_time_refusal(self.name, problem)
-        if not missing and not declined:
+        if not missing and not declined and not self.declines(problem, out, options):
             return options
         with pytest.raises(regard.Unsupported, match=declined) as refusal:
             regard.attention(*problem.arrays, out=out, **options)
@@ -142,6 +142,15 @@ class Backend:
         assert codes == (missing or {"plan_failed"})
         assert out.isnan().all()
         raise RefusedError(self.name)
+
+    def declines(self, problem, out, options):
+        if self.name in limits.BUILT_IN:
+            return False
+        try:
+            regard.plan(*problem.arrays, out=out, **options)
+        except ValueError as error:  # Some tests bring bad indices on purpose.
+            return isinstance(error, regard.Unsupported)
+        return False
 
     def plan(self, problem):
         plan = regard.plan(*problem.arrays, **self.options_for(problem, problem.new_out()))

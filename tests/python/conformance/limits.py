@@ -1,5 +1,8 @@
 """What a backend documents that it cannot do, although no capability can say so."""
 
+# These have their limits listed here. Any other may decline any plan.
+BUILT_IN = {"cpu", "cuda", "cudnn", "hopper", "reference"}
+
 # Backends whose plans fix token and head strides, and refuse a run with others.
 FIXED_STRIDES = {"cudnn"}
 

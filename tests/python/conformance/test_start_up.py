@@ -1,9 +1,12 @@
-"""A backend is ready as installed: it compiles nothing and keeps no files."""
+"""A built-in backend is ready as installed: it compiles nothing and keeps no files."""
 
 import os
 import subprocess
 import sys
 
+import pytest
+
+from .limits import BUILT_IN
 from .problems import ramp
 
 ON_HOST = """
@@ -19,6 +22,8 @@ print(regard.attention(ones, ones, twos, causal=True, backend={name!r}).cpu().me
 
 
 def test_eight_processes_start_up_with_no_compiler_and_a_read_only_home(backend, tmp_path):
+    if backend.name not in BUILT_IN:
+        pytest.skip("only the built-in backends promise this")
     backend.plan(ramp(backend.device, [8]).arranged(causal=True))
     tmp_path.chmod(0o555)
     places = ("HOME", "PATH", "TMPDIR", "XDG_CACHE_HOME", "CUDA_HOME", "CUDA_PATH")

@@ -1,0 +1,190 @@
+#include "python_backend.hpp"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "bindings.hpp"
+#include "core/callers_form.hpp"
+#include "core/text.hpp"
+#include "loans.hpp"
+#include "values.hpp"
+
+namespace regard::python {
+namespace {
+
+/// A Python object that may be let go of on any thread.
+class Held {
+ public:
+  explicit Held(nb::handle object) : object_(object.inc_ref()) {}
+  Held(const Held&) = delete;
+  Held& operator=(const Held&) = delete;
+
+  ~Held() {
+    if (!nb::is_alive()) return;
+    const nb::gil_scoped_acquire locked;
+    object_.dec_ref();
+  }
+
+  nb::handle operator*() const { return object_; }
+
+ private:
+  nb::handle object_;
+};
+
+/// An error's own words if it is a `Declined`, and its type too if not. An interrupt goes on.
+std::string words_of(const nb::python_error& error) {
+  static constinit Imported explain("regard._backend", "explain");
+  if (!error.matches(PyExc_Exception)) throw error;
+  return nb::cast<std::string>(explain(error.value()));
+}
+
+/// Whatever a backend raises before it has run only takes it out of the running.
+template <class Work>
+auto declining(const Work& work) {
+  const nb::gil_scoped_acquire locked;
+  try {
+    return work();
+  } catch (const nb::python_error& error) {
+    throw Declined(words_of(error));
+  }
+}
+
+nb::object to_python(const DeviceInfo& device) {
+  static constinit Imported record("regard._reports", "Device");
+  return record(concat(device.device), to_str(device.product), device.compute_capability,
+                device.cores);
+}
+
+/// An option that asks for nothing is left out, so a backend meets only those that it declared.
+nb::dict to_python(const Options& options) {
+  nb::dict given;
+  const auto array = [&](const char* name, const TensorView& view) {
+    if (view) given[name] = Lender::lend(view);
+  };
+  array("cu_seqlens_q", options.cu_seqlens_q);
+  array("cu_seqlens_k", options.cu_seqlens_k);
+  array("seq_lens", options.seq_lens);
+  array("seq_lens_q", options.seq_lens_q);
+  array("seq_starts", options.seq_starts);
+  array("seq_starts_q", options.seq_starts_q);
+  array("block_table", options.block_table);
+  array("alibi_slopes", options.alibi_slopes);
+  array("sinks", options.sinks);
+  array("mask", options.mask);
+  array("prefix_ranges", options.prefix_ranges);
+  array("indices", options.indices);
+  for (const auto& [name, scale] :
+       {std::pair{"k_scale", &options.k_scale}, std::pair{"v_scale", &options.v_scale}}) {
+    if (scale->value != 1) given[name] = scale->value;
+    array(name, scale->per_head);
+  }
+  given["causal"] = options.causal;
+  given["scale"] = options.scale;
+  given["max_seqlen_q"] = options.max_seqlen_q;
+  given["max_seqlen_k"] = options.max_seqlen_k;
+  if (options.window != Window{}) {
+    given["window"] = nb::make_tuple(options.window.left, options.window.right);
+  }
+  if (options.softcap) given["softcap"] = options.softcap;
+  if (options.return_lse) given["return_lse"] = true;
+  if (options.batch_invariant) given["batch_invariant"] = true;
+  return given;
+}
+
+class PythonPlan final : public Plan {
+ public:
+  PythonPlan(const Request& request, nb::handle run) : Plan(request), run_(run) {}
+
+ private:
+  void launch(const Tensors& tensors, const Execution& execution) const override {
+    const auto [q, k, v, out, lse] = callers_tensors(tensors, request().batch);
+    const nb::gil_scoped_acquire locked;
+    try {
+      (*run_)(Lender::lend(q), Lender::lend(k), Lender::lend(v), Lender::lend(out),
+              Lender::lend(lse), reinterpret_cast<std::uintptr_t>(execution.stream));
+    } catch (const nb::python_error& error) {
+      if (Lender::present()) throw;
+      // Its traceback holds arrays whose memory is about to be freed.
+      fail<DeviceError>("backend '", selection().backend, "' failed: ", words_of(error));
+    }
+  }
+
+  Held run_;
+};
+
+class PythonBackend final : public Backend {
+ public:
+  explicit PythonBackend(nb::handle bridge)
+      : bridge_(bridge),
+        name_(to_text("name", bridge.attr("name"))),
+        package_(to_text("package", bridge.attr("package"))) {
+    for (const nb::handle declared : bridge.attr("capabilities")) {
+      const Capabilities capabilities = to_capabilities(declared);
+      if (std::ranges::count(declared_, capabilities.device, &Capabilities::device) != 0) {
+        fail("capabilities holds two entries for the device ", name_of(capabilities.device));
+      }
+      declared_.push_back(capabilities);
+    }
+    if (declared_.empty()) fail("capabilities is empty");
+  }
+
+  std::string_view name() const override { return name_; }
+  std::string_view package() const override { return package_; }
+  Capabilities capabilities() const override { return declared_.front(); }
+
+  Capabilities capabilities_on(DeviceType device) const override {
+    const auto found = std::ranges::find(declared_, device, &Capabilities::device);
+    return found == declared_.end() ? capabilities() : *found;
+  }
+
+  std::string version() const override {
+    try {
+      return declining([&] { return printable(nb::str(method("version")()).c_str()); });
+    } catch (const Declined&) {
+      return {};
+    }
+  }
+
+  std::optional<std::string> unavailable(const DeviceInfo& device) const override {
+    try {
+      declining([&] { method("probe")(to_python(device)); });
+      return std::nullopt;
+    } catch (const Declined& reason) {
+      return reason.what();
+    }
+  }
+
+  void load(const DeviceInfo& device) const override {
+    declining([&] { method("load")(to_python(device)); });
+  }
+
+  std::unique_ptr<Plan> plan(const Request& request, const DeviceInfo& /*device*/) const override {
+    const Tensors tensors = callers_tensors(request.tensors, request.batch);
+    return declining([&] {
+      const nb::object run =
+          method("plan")(Lender::lend(tensors.q), Lender::lend(tensors.k), Lender::lend(tensors.v),
+                         to_python(callers_options(request)));
+      return std::make_unique<PythonPlan>(request, run);
+    });
+  }
+
+ private:
+  nb::object method(const char* name) const { return (*bridge_).attr(name); }
+
+  Held bridge_;
+  std::string name_;
+  std::string package_;
+  std::vector<Capabilities> declared_;
+};
+
+}  // namespace
+
+std::shared_ptr<const Backend> to_backend_object(nb::handle bridge) {
+  return std::make_shared<PythonBackend>(bridge);
+}
+
+}  // namespace regard::python

@@ -1,0 +1,78 @@
+#include "plugin/request.hpp"
+
+#include <algorithm>
+
+namespace regard::plugins {
+namespace {
+
+// Enumerators cross the ABI by value. tests/cpp/plugin_abi_test.cpp pins each one.
+static_assert(static_cast<int>(DType::boolean) == REGARD_BOOL);
+static_assert(static_cast<int>(AttnType::encoder_decoder) == REGARD_ENCODER_DECODER);
+static_assert(static_cast<int>(Feature::unaligned) == REGARD_FEATURE_UNALIGNED);
+static_assert(static_cast<int>(Layout::paged) == REGARD_PAGED);
+
+}  // namespace
+
+RegardDevice to_c(const DeviceInfo& device) {
+  return {sizeof(RegardDevice), device.device.index, device.compute_capability, device.cores,
+          device.product.c_str()};
+}
+
+template <std::size_t kMost>
+const RegardTensor* CViews<kMost>::add(const TensorView& view) {
+  if (!view) return nullptr;
+  RegardTensor& tensor = views_.at(used_++);
+  tensor = {sizeof(tensor), view.data, static_cast<std::int32_t>(view.dtype), view.rank, {}, {}};
+  std::ranges::copy(view.shape, tensor.shape);
+  std::ranges::copy(view.strides, tensor.strides);
+  return &tensor;
+}
+
+CTensors::CTensors(const Tensors& tensors)
+    : tensors_{sizeof(tensors_),      views_.add(tensors.q),   views_.add(tensors.k),
+               views_.add(tensors.v), views_.add(tensors.out), views_.add(tensors.lse)} {}
+
+RegardSequences CRequest::side(const Sequences& sequences) {
+  return {.size = sizeof(RegardSequences),
+          .layout = static_cast<std::int32_t>(sequences.layout),
+          .tokens = sequences.tokens,
+          .max_length = sequences.max_length,
+          .offsets = views_.add(sequences.offsets),
+          .starts = views_.add(sequences.starts),
+          .lengths = views_.add(sequences.lengths)};
+}
+
+CRequest::CRequest(const Request& request, const DeviceInfo& device)
+    : tensors_(request.tensors),
+      device_(to_c(device)),
+      queries_(side(request.batch.queries)),
+      keys_(side(request.batch.keys)) {
+  const Config& config = request.config;
+  const Batch& batch = request.batch;
+  request_ = {.size = sizeof(request_),
+              .device = &device_,
+              .tensors = tensors_.get(),
+              .features = required_features(config).bits(),
+              .attn_type = static_cast<std::int32_t>(config.attn_type),
+              .causal = config.causal ? 1 : 0,
+              .vision = config.vision ? 1 : 0,
+              .batch_size = batch.size,
+              .queries = &queries_,
+              .keys = &keys_,
+              .block_table = views_.add(batch.block_table),
+              .scale = batch.scale,
+              .window_left = batch.window.left,
+              .window_right = batch.window.right,
+              .softcap = batch.softcap,
+              .alibi_slopes = views_.add(batch.alibi_slopes),
+              .sinks = views_.add(batch.sinks),
+              .mask = views_.add(batch.mask),
+              .prefix_ranges = views_.add(batch.prefix_ranges),
+              .indices = views_.add(batch.indices),
+              .k_scale = batch.k_scale.value,
+              .v_scale = batch.v_scale.value,
+              .k_scales = views_.add(batch.k_scale.per_head),
+              .v_scales = views_.add(batch.v_scale.per_head)};
+}
+
+}  // namespace regard::plugins

@@ -1,0 +1,1 @@
+"""Backends and platforms from outside the library."""
