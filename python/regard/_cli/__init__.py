@@ -1,15 +1,21 @@
 """The `regard` command."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 
 from rich.console import Console
 
 import regard
-from regard._cli import backends, bench
+from regard._cli import backends, bench, explain
 
 USAGE_ERROR = 2  # As argparse has it.
 INTERRUPTED = 130
+COMMANDS = {
+    "backends": backends,
+    "bench": bench,
+    "explain": explain,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,12 +23,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="regard", description=regard.__doc__)
     parser.add_argument("--version", action="version", version=f"regard {regard.__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, module in (("backends", backends), ("bench", bench)):
+    for name, module in COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.add_argument("--json", action="store_true", help="print JSON")
         command.set_defaults(run=module.run)
-    arguments = parser.parse_args(argv)
+    arguments = parser.parse_args(list(map(_hyphenated, sys.argv[1:] if argv is None else argv)))
 
     # Reports hold brackets, which rich would otherwise read as markup.
     console = Console(markup=False, highlight=False, emoji=False)
@@ -30,9 +36,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         console.width = max(console.width, 120)
     try:
         return int(arguments.run(arguments, console))
-    except (ValueError, RuntimeError) as error:
+    except (ValueError, RuntimeError, OSError) as error:
         parser.exit(USAGE_ERROR, f"regard: {error}\n")
     except MemoryError:
         parser.exit(USAGE_ERROR, "regard: there is not enough memory for this workload\n")
     except KeyboardInterrupt:
         return INTERRUPTED
+
+
+def _hyphenated(argument: str) -> str:
+    """Take `--block_size` for `--block-size`, as vLLM does."""
+    flag, equals, value = argument.partition("=")
+    return flag.replace("_", "-") + equals + value if flag.startswith("--") else argument

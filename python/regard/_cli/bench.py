@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import json
-import math
 from typing import Any
 
 from rich import box
@@ -12,9 +11,8 @@ from rich.table import Column, Table
 
 import regard
 from regard import _core
-from regard._workloads import Comparison, Measurement, Workload, named_workloads
-
-CHECK_FAILED = 1
+from regard._cli import plot, results
+from regard._workloads import Comparison, Workload, named_workloads
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,12 +36,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="S",
         help="time a backend on a part if one run would take longer (default: %(default)s)",
     )
+    parser.add_argument("--plot", metavar="FILE", help="draw the speeds to a .png, .svg or .pdf")
 
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
     """List the workloads, or measure one."""
     workloads = named_workloads()
     if arguments.list:
+        if arguments.plot is not None:
+            raise ValueError(f"--plot is '{arguments.plot}', but --list measures nothing to draw")
         if arguments.json:
             print(json.dumps([dataclasses.asdict(row) for row in workloads.values()]))
         else:
@@ -57,6 +58,7 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
         raise ValueError(f"workload is '{arguments.workload}'; known workloads: {known}")
 
     workload = workloads[arguments.workload]
+    chart = None if arguments.plot is None else plot.prepare(arguments.plot)
     if not arguments.json:
         console.print(workload.name, style="bold", end=": ")
         console.print(f"{_summary(workload)}; {arguments.dtype}\n", soft_wrap=True)
@@ -67,7 +69,11 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
         for selection in passed_over:
             console.print(f"Passed over: {selection}\n", soft_wrap=True)
         _show(comparison, console)
-    return 0 if all(one.passed for one in comparison.measurements) else CHECK_FAILED
+    if chart is not None:
+        device = _core.platforms()[comparison.selection.platform]
+        subtitle = f"{_summary(workload)}; {arguments.dtype}\n{device}"
+        plot.draw(comparison, workload.name, subtitle).savefig(chart)
+    return 0 if all(one.passed for one in comparison.measurements) else results.CHECK_FAILED
 
 
 def _measure_on_best(
@@ -124,23 +130,12 @@ def _record(
         "device": _core.platforms()[selection.platform],
         "backend": selection.backend,
         "report": str(selection),
-        "rejected": _reasons(selection),
-        "passed_over": {other.platform: _reasons(other) for other in passed_over},
+        "rejected": results.reasons(selection),
+        "passed_over": {other.platform: results.reasons(other) for other in passed_over},
         "operations": comparison.operations,
         "tolerance": comparison.tolerance,
         "passed": all(one.passed for one in comparison.measurements),
-        "measurements": [
-            # JSON has no NaN.
-            {**dataclasses.asdict(one), "error": one.error if math.isfinite(one.error) else None}
-            for one in comparison.measurements
-        ],
-    }
-
-
-def _reasons(selection: regard.Selection) -> dict[str, list[dict[str, str]]]:
-    return {
-        backend: [{"code": reason.code, "message": reason.message} for reason in reasons]
-        for backend, reasons in selection.rejected.items()
+        "measurements": [results.measurement_record(one) for one in comparison.measurements],
     }
 
 
@@ -156,9 +151,9 @@ def _show(comparison: Comparison, console: Console) -> None:
         table.add_row(
             one.backend,
             f"{one.error:.1e}",
-            _duration(one.seconds),
+            results.duration(one.seconds),
             "all" if whole else f"{100 * one.operations / comparison.operations:.3g}%",
-            _speed(one),
+            results.speed(one),
             one.description,
             style="bold" if one.backend == selection.backend else None,
         )
@@ -178,14 +173,3 @@ def _show(comparison: Comparison, console: Console) -> None:
             "part: compare speeds, or raise --max-seconds.",
             soft_wrap=True,
         )
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 1e-3:
-        return f"{seconds * 1e6:.1f} us"
-    return f"{seconds * 1e3:.2f} ms" if seconds < 1 else f"{seconds:.2f} s"
-
-
-def _speed(measurement: Measurement) -> str:
-    rate = measurement.operations / measurement.seconds
-    return f"{rate / 1e9:.1f} GFLOP/s" if rate < 1e12 else f"{rate / 1e12:.1f} TFLOP/s"

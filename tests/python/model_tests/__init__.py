@@ -1,0 +1,1 @@
+"""Tests of reading models' configs, and of the commands that do."""
