@@ -9,8 +9,8 @@ import pytest
 
 import regard
 from regard import _core
-from regard._cli import main
-from regard._workloads import Workload, named_workloads
+from regard._cli import main, plot
+from regard._workloads import Comparison, Measurement, Workload, named_workloads
 
 QUICK = ["--max-seconds", "0.02"]
 
@@ -64,7 +64,8 @@ def test_bench_measures_each_backend_that_fits(capsys, dtype, bound):
         dtype,
         bound,
     )
-    assert [one["backend"] for one in found["measurements"]] == ["cpu", "reference"]
+    first, *_, last = (one["backend"] for one in found["measurements"])
+    assert (first, last) == ("cpu", "reference")
     assert found["operations"] == 4 * 12 * 64 * (128**2 + 2 * 37**2 + 90**2 + 4 * 19**2)
     for one in found["measurements"]:
         assert bound / 1000 < one["error"] < bound
@@ -115,6 +116,54 @@ def test_bench_on_a_gpu(capsys):
     assert (found["platform"] == "cuda:0") != ("cuda:0" in found["passed_over"])
 
 
+@pytest.fixture(scope="module")
+def comparison():
+    """A real choice with set measurements: the slow one ran a quarter, and one is wrong."""
+    selection = regard.select(regard.Config(head_size=64), "cpu")
+    measurements = [
+        Measurement("cpu", "", 0.002, 4e7, 1e-4, 16, True),
+        Measurement("wrong", "", 0.001, 4e7, float("nan"), 16, False),
+        Measurement("reference", "", 0.01, 1e7, 1e-4, 16, True),
+    ]
+    return Comparison(selection, 4e7, 1e-3, measurements)
+
+
+def test_the_plot_has_a_bar_for_each_speed(comparison):
+    figure = plot.draw(comparison, "title", "subtitle")
+    (axes,) = figure.axes
+    assert [label.get_text() for label in axes.get_yticklabels()] == ["reference", "cpu", "wrong"]
+    assert [bar.get_width() for bar in axes.patches] == pytest.approx([1, 20, 40])
+    assert axes.get_xlabel().startswith("GFLOP/s")
+    assert "10.00 ms for 25% of the work" in axes.texts[0].get_text()
+    (legend,) = figure.legends
+    roles = {key.get_facecolor(): key.get_label() for key in legend.legend_handles}
+    assert [roles[bar.get_facecolor()] for bar in axes.patches] == [
+        "also fits",
+        "chosen",
+        "failed the check",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("a.PNG", b"\x89PNG"), ("a.svg", b"<?xml"), ("a.pdf", b"%PDF")]
+)
+def test_plot_writes_the_format_named(capsys, monkeypatch, tmp_path, comparison, name, start):
+    monkeypatch.setattr(_core, "measure", lambda *_: comparison)
+    status, found = run_json(capsys, "bench", "bert-small", "--plot", str(tmp_path / name))
+    assert (status, found["passed"]) == (1, False)
+    assert (tmp_path / name).read_bytes().startswith(start)
+
+
+def test_plot_without_matplotlib_says_what_to_install(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    with pytest.raises(SystemExit):
+        main(["bench", "bert-small", "--plot", "a.png"])
+    assert capsys.readouterr() == (
+        "",
+        "regard: --plot needs matplotlib: pip install 'regard[plot]'\n",
+    )
+
+
 def test_a_failed_check_is_the_exit_status(capsys, monkeypatch):
     measure = _core.measure
 
@@ -141,6 +190,9 @@ def test_a_failed_check_is_the_exit_status(capsys, monkeypatch):
         (["bench", "bert-small", "--platform", "tpu"], "platform is 'tpu'"),
         (["bench", "bert-small", "--platform", "cuda:sm90"], "only a description"),
         (["bench", "bert-small", "--max-seconds", "0"], "max_seconds is 0"),
+        (["bench", "bert-small", "--plot", "a.gif"], "it must end in one of .png, .svg, .pdf"),
+        (["bench", "bert-small", "--plot", "no/such/a.png"], "there is no folder no/such"),
+        (["bench", "--list", "--plot", "a.png"], "--list measures nothing"),
     ],
 )
 def test_bad_arguments(capsys, arguments, words):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rich.console import Console
 
 import regard
-from regard._cli import backends, bench, explain
+from regard._cli import backends, bench, explain, tune
 
 USAGE_ERROR = 2  # As argparse has it.
 INTERRUPTED = 130
@@ -15,6 +15,7 @@ COMMANDS = {
     "backends": backends,
     "bench": bench,
     "explain": explain,
+    "tune": tune,
 }
 
 

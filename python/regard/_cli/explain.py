@@ -12,6 +12,9 @@ import regard
 from regard._cli import results, target
 from regard._models import Layer, Model
 
+_TEXT_FLAG = "--attention-backend"
+_VISION_FLAG = "--mm-encoder-attn-backend"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
@@ -29,16 +32,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="backends and libraries to treat as not installed",
     )
     parser.add_argument(
-        "--attention-backend",
+        _TEXT_FLAG,
         metavar="NAME",
         help="force this backend outside vision layers; vLLM's names are understood",
     )
     parser.add_argument(
-        "--mm-encoder-attn-backend",
+        _VISION_FLAG,
         "--override-mm-encoder-attn-backend",
         metavar="NAME",
         help="force this backend in vision layers",
     )
+    parser.add_argument("--profile", metavar="FILE", help="follow a profile from `regard tune`")
     target.add_arguments(parser)
 
 
@@ -61,7 +65,7 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
         for layer, selection in choices:
             console.print()
             target.show_layer(layer, model, console)
-            _show(selection, console)
+            _show(layer, selection, console)
     if unserved := [layer.name for layer, selection in choices if not selection.backend]:
         raise ValueError(f"no backend fits these layers: {', '.join(unserved)}")
     return 0
@@ -69,36 +73,43 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
 
 def _check_forced_backends(model: Model, arguments: argparse.Namespace) -> None:
     vision = [layer.config.vision for layer in model.layers]
-    text_flag, vision_flag = "--attention-backend", "--mm-encoder-attn-backend"
-    if arguments.attention_backend is not None and all(vision):
-        name = arguments.attention_backend
-        raise ValueError(f"{text_flag} is '{name}', but all layers are vision's: use {vision_flag}")
-    if arguments.mm_encoder_attn_backend is not None and not any(vision):
-        name = arguments.mm_encoder_attn_backend
-        raise ValueError(f"{vision_flag} is '{name}', but no layer is vision's: use {text_flag}")
+    if (name := arguments.attention_backend) is not None and all(vision):
+        raise ValueError(
+            f"{_TEXT_FLAG} is '{name}', but all layers are vision's: use {_VISION_FLAG}"
+        )
+    if (name := arguments.mm_encoder_attn_backend) is not None and not any(vision):
+        raise ValueError(f"{_VISION_FLAG} is '{name}', but no layer is vision's: use {_TEXT_FLAG}")
 
 
 def _select(layer: Layer, arguments: argparse.Namespace) -> regard.Selection:
     vision = layer.config.vision
-    backend = arguments.mm_encoder_attn_backend if vision else arguments.attention_backend
     try:
         return regard.select(
             layer.config,
             arguments.platform,
-            backend=backend,
+            backend=arguments.mm_encoder_attn_backend if vision else arguments.attention_backend,
             without=arguments.without,
+            profile=arguments.profile,
         )
     except regard.Unsupported as refusal:
         return refusal.selection
 
 
+def _forcing_flag(layer: Layer) -> str:
+    return _VISION_FLAG if layer.config.vision else _TEXT_FLAG
+
+
 def _record(layer: Layer, selection: regard.Selection) -> dict[str, Any]:
+    forced_by = selection.forced_by
     return {
         **target.layer_record(layer),
         "backend": selection.backend or None,
-        "forced_by": selection.forced_by,
+        "forced_by": _forcing_flag(layer) if forced_by == "backend" else forced_by,
+        "profile": selection.profile,
         "rejected": results.reasons(selection),
         "alternatives": selection.alternatives,
+        "recommended_block_size": selection.block_size if layer.cached else None,
+        "notes": selection.notes,
         "report": str(selection),
     }
 
@@ -122,9 +133,10 @@ def _pair(first: int, second: int) -> str:
     return str(first) if first == second else f"{first}/{second}"
 
 
-def _show(selection: regard.Selection, console: Console) -> None:
+def _show(layer: Layer, selection: regard.Selection, console: Console) -> None:
     """Print the selector's report, less its line for the config, which is shown above in short."""
     headline, *rest = str(selection).splitlines()
+    headline = headline.replace("by backend=", f"by {_forcing_flag(layer)}")
     console.print(f"  {headline}", style="green" if selection.backend else "red", soft_wrap=True)
     for line in rest:
         if repr(selection.config) not in line:

@@ -48,7 +48,7 @@ def draw(comparison: Comparison, title: str, subtitle: str) -> Figure:
         height=0.65,
     )
     axes.bar_label(bars, [_label(one, comparison) for one in measured], padding=6, fontsize=9)
-    axes.set_xlim(0, 1.35 * fastest / scale)  # Room for the longest bar's label.
+    axes.set_xlim(0, 1.4 * fastest / scale)  # Room for the longest bar's label.
     axes.set_xlabel(f"{unit} (higher is faster)")
     axes.spines[["top", "right"]].set_visible(False)
     lines = (textwrap.fill(line, 110) for line in subtitle.splitlines())
@@ -67,5 +67,5 @@ def _role(one: Measurement, comparison: Comparison) -> str:
 
 def _label(one: Measurement, comparison: Comparison) -> str:
     share = one.operations / comparison.operations
-    part = "" if share == 1 else f" for {100 * share:.3g}%"
-    return f"{results.speed(one)}\n{results.duration(one.seconds)}{part}, error {one.error:.1e}"
+    part = "" if share == 1 else f" for {100 * share:.3g}% of the work"
+    return f"{results.speed(one)}, error {one.error:.1e}\n{results.duration(one.seconds)}{part}"

@@ -38,4 +38,6 @@ def rate(measurement: Measurement) -> float:
 def speed(measurement: Measurement) -> str:
     """Spell the operations a second."""
     flops = rate(measurement)
+    if flops < 1e9:
+        return f"{flops / 1e9:.2g} GFLOP/s"
     return f"{flops / 1e9:.1f} GFLOP/s" if flops < 1e12 else f"{flops / 1e12:.1f} TFLOP/s"

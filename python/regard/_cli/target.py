@@ -1,6 +1,7 @@
 """What `explain` and `tune` are asked about: a model, or one layer given as `Config` fields."""
 
 import argparse
+from collections.abc import Container
 from typing import Any
 
 from rich.console import Console
@@ -28,14 +29,16 @@ def _dtype_name(text: str) -> str | None:
     return {"auto": None, "float": "float32"}.get(name, name)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the model, and a flag for each field of `Config`."""
+def add_arguments(parser: argparse.ArgumentParser, unused: Container[str] = ()) -> None:
+    """Declare the model, and a flag for each field of `Config` that is not `unused`."""
     parser.add_argument(
         "model", nargs="?", metavar="MODEL", help="a config.json, its folder, or a name on the hub"
     )
     serving = parser.add_argument_group("how it is served")
     layer = parser.add_argument_group("one layer, in place of a MODEL")
     for field, default in _FIELDS.items():
+        if field in unused:
+            continue
         kind: dict[str, Any]
         if field in ("causal", "has_kv_scale"):  # Either may be on without being asked for.
             kind = {"action": argparse.BooleanOptionalAction}
@@ -52,13 +55,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=int,
         nargs=2,
         metavar=("LEFT", "RIGHT"),
-        help="keys seen on each side, -1 for all; implies --has-window",
+        help="keys seen on each side, -1 for all",
     )
 
 
 def load(arguments: argparse.Namespace) -> Model:
     """Return the model, or a model of the one layer that the flags describe."""
-    given = {name: getattr(arguments, name) for name in (*_FIELDS, "window")}
+    given = {name: getattr(arguments, name, None) for name in (*_FIELDS, "window")}
     fields = {name: value for name, value in given.items() if value is not None}
     if arguments.model is None:
         return Model("", "", [_layer_from(fields)], [])

@@ -10,7 +10,15 @@ from regard._models.layers import Layer, fields_of, merged, with_fields
 from regard._models.section import MAX_SIZE, Section
 from regard._models.source import read_config
 
-__all__ = ["CACHE_FIELDS", "SERVING_FIELDS", "Layer", "Model", "fields_of", "load_model"]
+__all__ = [
+    "CACHE_FIELDS",
+    "SERVING_FIELDS",
+    "Layer",
+    "Model",
+    "fields_of",
+    "load_model",
+    "with_fields",
+]
 
 # The fields of `Config` that whoever serves a model chooses. The model fixes the others.
 CACHE_FIELDS = ("block_size", "kv_cache_dtype", "has_kv_scale")

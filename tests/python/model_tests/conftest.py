@@ -9,7 +9,6 @@ from regard._cli import main
 @pytest.fixture(autouse=True)
 def in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("REGARD_PROFILE", raising=False)
 
 
 @pytest.fixture

@@ -188,6 +188,27 @@ def test_each_backend_flag_forces_its_own_layers(save, as_json, flag):
         assert [layer["backend"] for layer in as_json(*arguments, *flags)["layers"]] == backends
 
 
+def test_vllms_names_are_explained(save, as_json, capsys):
+    arguments = ["explain", save(configs.QWEN3_VL), "--platform", "cuda:sm100"]
+    arguments += ["--attention-backend", "Triton_Attn", "--mm-encoder-attn-backend", "FLASHINFER"]
+    assert [(one["backend"], one["forced_by"]) for one in as_json(*arguments)["layers"]] == [
+        ("cudnn", "--mm-encoder-attn-backend"),
+        ("cuda", "--attention-backend"),
+    ]
+    assert main(arguments) == 0
+    text = capsys.readouterr().out
+    for words in ("forced by --attention-backend", "TRITON_ATTN means cuda", "means cudnn"):
+        assert words in text
+
+
+def test_a_block_size_is_recommended_only_for_a_cache_without_one(save, as_json):
+    def recommended(*flags):
+        found = as_json("explain", save(configs.DEEPSEEK_V3), "--platform", "cpu", *flags)
+        return [layer["recommended_block_size"] for layer in found["layers"]]
+
+    assert (recommended(), recommended("--block-size", "48")) == ([16, None], [None, None])
+
+
 def test_a_forced_backend_that_does_not_fit_is_reported_with_the_rest(save, refused):
     flags = ["--platform", "cuda:sm90", "--attention-backend", "cudnn", "--json"]
     printed = refused("explain", save(configs.GEMMA3), *flags)
