@@ -73,7 +73,7 @@ def _stored_dtype(top: Section) -> str:
             continue
         try:
             dtype = Config(head_size=1, dtype=name).dtype
-        except ValueError:
+        except (ValueError, TypeError):
             raise section.error(key, "attention cannot run in that: give --dtype") from None
         if dtype == "float32":
             top.note("the weights are float32; if you serve them in 16 bits, give --dtype")

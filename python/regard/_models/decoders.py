@@ -73,8 +73,7 @@ class Decoder:
         return [replace(layer, state=state) for layer in layers]
 
     def _read_layer(self, section: Section, layer_type: str) -> list[Layer]:
-        both_ways = section.get("use_bidirectional_attention") in (True, "all")
-        causal = not both_ways and (not section.has("is_causal") or section.flag("is_causal"))
+        causal = _bidirectional_key(section) is None
         fields: dict[str, Any] = {"attn_type": "decoder" if causal else "encoder_only"}
         if section.optional_size("kv_lora_rank"):
             return _latent(section, fields)
@@ -83,6 +82,7 @@ class Decoder:
         if layer_type == CROSS:  # Each token sees the images that came before it.
             return [cross(section, 1, {**fields, "has_mask": True})]
         if layer_type == CHUNKED and (chunk := section.optional_size("attention_chunk_size")):
+            require_causal(section)
             detail = f"each chunk of {chunk} tokens is passed as a sequence"
             return [make_layer(section, "chunked", 1, fields, detail=detail)]
 
@@ -91,13 +91,28 @@ class Decoder:
             return [make_layer(section, "full" if causal else "encoder_only", 1, fields)]
         if causal:
             return [make_layer(section, "sliding", 1, fields, (width - 1, 0))]
-        reach = width // 2 if both_ways else width
+        # Gemma 3 says true and Gemma 4 says "all", and each halves its window in its own way.
+        both_ways = section.get("use_bidirectional_attention")
+        reach = width // 2 + (both_ways == "all") if both_ways in (True, "all") else width
         return [make_layer(section, "encoder_only_sliding", 1, fields, (reach, reach))]
 
 
 def cross(section: Section, count: int, fields: dict[str, Any]) -> Layer:
     """Make the layers in which a decoder attends to an encoder's output."""
     return make_layer(section, "cross", count, {**fields, "attn_type": "encoder_decoder"})
+
+
+def require_causal(section: Section) -> None:
+    """Refuse a decoder that was made bidirectional, where its rule cannot follow that."""
+    if key := _bidirectional_key(section):
+        raise section.error(key, "these layers are understood only when they are causal")
+
+
+def _bidirectional_key(section: Section) -> str | None:
+    """The key, if any, that makes a decoder into an embedding model."""
+    if section.get("use_bidirectional_attention") in (True, "all"):
+        return "use_bidirectional_attention"
+    return "is_causal" if section.has("is_causal") and not section.flag("is_causal") else None
 
 
 def _groups(section: Section, types: list[str]) -> Iterator[tuple[Section, str, int]]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from regard._models import layouts
-from regard._models.decoders import Decoder, cross
+from regard._models.decoders import Decoder, cross, require_causal
 from regard._models.layers import Layer, head_fields, make_layer
 from regard._models.section import Section
 
@@ -31,7 +31,7 @@ def modernbert(section: Section) -> list[Layer]:
     if set(types) - {layouts.FULL, layouts.SLIDING}:
         raise section.error("layer_types", f"each must be {layouts.FULL} or {layouts.SLIDING}")
     fields = {**head_fields(section), "attn_type": "encoder_only"}
-    half = section.size("local_attention") // 2
+    half = section.optional_size("sliding_window") or section.size("local_attention") // 2
     local = types.count(layouts.SLIDING)
     return [
         make_layer(section, "encoder_only", len(types) - local, fields),
@@ -46,6 +46,7 @@ def encoder(section: Section) -> list[Layer]:
 
 def causal_encoder(section: Section) -> list[Layer]:
     """CLIP's text tower, which is causal but generates nothing, and so has no cache."""
+    require_causal(section)
     return [replace(layer, cached=False) for layer in _stack(section, "full")]
 
 
@@ -93,6 +94,7 @@ def bart_encoder(section: Section) -> list[Layer]:
 
 def bart_decoder(section: Section) -> list[Layer]:
     """Their decoder, each of whose layers attends twice."""
+    require_causal(section)
     fields = head_fields(section, "decoder_attention_heads")
     count = section.layer_count("decoder_layers")
     layers = [make_layer(section, "full", count, fields), cross(section, count, fields)]
@@ -116,6 +118,7 @@ def t5(section: Section) -> list[Layer]:
     layers = _in_part("encoder", _stack(section, "encoder", attn_type="encoder", has_mask=True))
     if _is_saved_as(section, "EncoderModel", "ForTokenClassification"):
         return layers
+    require_causal(section)
     fields = head_fields(section)
     key = "num_decoder_layers" if section.has("num_decoder_layers") else "num_hidden_layers"
     count = section.layer_count(key)

@@ -7,6 +7,7 @@ from itertools import islice
 
 from regard._models import guess
 from regard._models.composites import COMPOSITES, Part
+from regard._models.decoders import require_causal
 from regard._models.families import FAMILIES, OPTIONAL_KEYS
 from regard._models.layers import Layer, with_fields
 from regard._models.section import Section, shown, spellings
@@ -24,7 +25,9 @@ def read_model(top: Section) -> list[Layer]:
     for part in islice(_all_parts(top), MAX_PARTS, None):
         raise ValueError(f"{top.file}: {part.place()} follows {MAX_PARTS} other nested configs")
     model_type = top.text("model_type")
-    layers = _read(top, model_type)
+    # transformers loads a Mistral that lists its layers' types as a Ministral.
+    listed = model_type == "mistral" and top.has("layer_types")
+    layers = _read(top, "ministral" if listed else model_type)
     if model_type not in FAMILIES and model_type not in COMPOSITES:
         return layers
 
@@ -98,7 +101,9 @@ def _known_stack(section: Section, model_type: str) -> list[Layer]:
     for key in filter(section.values.get, foreign):
         value = section.values[key]
         if key not in sizes or any(getattr(one.config, sizes[key]) != value for one in layers):
-            section.note(f"{section.place(key)} is {shown(value)}, but {model_type} ignores it")
+            section.note(
+                f"{section.place(key)} is {shown(value)}, but is not read for {model_type}"
+            )
     if own.defaulted:
         taken = ", ".join(f"{own.place(key)}={size}" for key, size in own.defaulted.items())
         section.note(f"taken from the defaults of {model_type}: {taken}")
@@ -121,10 +126,8 @@ def _known_part(parent: Section, key: str, part: Part) -> list[Layer]:
     layers = _read(section, (part.swappable and section.text("model_type")) or part.model_type)
     if not part.image_tokens_see_each_other:
         return layers
-    return [
-        replace(layer, config=with_fields(layer.config, use_mm_prefix=layer.config.causal))
-        for layer in layers
-    ]
+    require_causal(section)
+    return [replace(one, config=with_fields(one.config, use_mm_prefix=True)) for one in layers]
 
 
 def _other_part(section: Section) -> list[Layer]:

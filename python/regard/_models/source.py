@@ -65,9 +65,10 @@ def _parse(data: bytes, path: Path, notes: list[str]) -> dict[str, Any]:
     try:
         values = json.loads(data, object_pairs_hook=merge)
     except json.JSONDecodeError as error:
-        raise ValueError(
-            f"{path}, line {error.lineno}, column {error.colno}: not JSON: {error.msg}"
-        ) from None
+        place = f"line {error.lineno}, column {error.colno}"
+        rest = error.doc[error.pos : error.pos + 80].splitlines()
+        found = shown(rest[0]) if rest else "the end of the file"
+        raise ValueError(f"{path}, {place}: not JSON at {found}: {error.msg}") from None
     except UnicodeDecodeError as error:
         raise ValueError(
             f"{path}, byte {error.start}: not {error.encoding} text; a config is JSON in UTF-8, "

@@ -53,10 +53,8 @@ def _seen(heads, kv_heads, head_size, value_size, visible, traits):
 def _probe(module, query, key, value, attention_mask=None, **keywords):
     batch, heads, queries, size = query.shape
     visible = torch.ones(queries, key.shape[2], dtype=torch.bool)
-    if attention_mask is not None:
+    if attention_mask is not None:  # As in eager attention, the mask is the whole rule.
         visible &= attention_mask[0, 0] > -1e4
-    elif keywords.get("is_causal", getattr(module, "is_causal", False)):
-        visible = visible.tril()
     traits = {
         "softcap": keywords.get("softcap"),
         "sink": keywords.get("s_aux") is not None,
@@ -177,6 +175,17 @@ def _build(config):
 
 
 @torch.no_grad()
+def recurrent_state(folder):
+    """The elements that one recurrent layer needs from its past: convolved, and recurrent."""
+    model, _ = _build(transformers.AutoConfig.from_pretrained(folder))
+    cache = model(**_inputs(model), use_cache=True).past_key_values
+    layer = next(one for one in cache.layers if getattr(one, "conv_states", {}).get(0) is not None)
+    convolved, recurrent = layer.conv_states[0], layer.recurrent_states[0]
+    # transformers keeps a whole kernel's width, of which the oldest column is never read again.
+    return convolved[..., 1:].numel(), 0 if recurrent is None else recurrent.numel()
+
+
+@torch.no_grad()
 def observe(folder):
     """Run the model with random weights, and count its attention layers by what they ask for."""
     model, options = _build(transformers.AutoConfig.from_pretrained(folder))
@@ -190,7 +199,8 @@ def observe(folder):
 
     found = Counter(module.seen for module in model.modules() if "seen" in vars(module))
     for module in model.modules():
-        if hasattr(module, "kv_a_proj_with_mqa"):  # What a server caches for a latent layer.
+        # What a server caches for a latent layer.
+        if hasattr(module, "kv_a_proj_with_mqa") and module.seen.causal:
             size = module.kv_a_proj_with_mqa.out_features
             traits = module.seen.traits | {"mla"}
             sizes = {"kv_heads": 1, "head_size": size, "value_size": module.kv_b_proj.in_features}

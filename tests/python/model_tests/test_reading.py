@@ -63,6 +63,12 @@ def test_the_dtype(save, config, dtype, note):
     assert [note in text for text in model.notes] == ([True] if note else [])
 
 
+def test_an_encoders_position_embedding_type(save):
+    for kind, expected in [("absolute", (0, 0)), ("relative_key", (1, 0)), ("alibi", (0, 1))]:
+        (layer,) = load_model(save(BERT | {"position_embedding_type": kind})).layers
+        assert (layer.config.has_mask, layer.config.has_alibi) == expected
+
+
 def nested(depth):
     return b'{"a":' * depth + b"1" + b"}" * depth
 
@@ -70,8 +76,11 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        (b"", "line 1, column 1: not JSON"),
-        (b'{\r\n  "model_type": "llama",\r\n  // tuned\r\n}', "line 3, column 3: not JSON"),
+        (b"", "line 1, column 1: not JSON at the end of the file"),
+        (
+            b'{\r\n  "model_type": "llama",\r\n  // tuned\r\n}',
+            'line 3, column 3: not JSON at "// tuned"',
+        ),
         (b'{"model_type": "caf\xe9"}', "byte 19: not utf-8 text"),
         (b"version https://git-lfs", "line 1, column 1: not JSON"),
         (b"[1, 2]", "holds [1, 2]; a config is a JSON object"),
@@ -88,12 +97,14 @@ def nested(depth):
         (LLAMA | {"n_head": 16}, "num_attention_heads is 32; n_head, which means the same, is 16"),
         (LLAMA | {"head_dim": 1024}, "for the full layers, head_size is 1024; it must be 1 to"),
         (LLAMA | {"torch_dtype": "int8"}, 'torch_dtype is "int8"; attention cannot run in that'),
+        (LLAMA | {"dtype": "\ud800"}, "attention cannot run in that"),
         (LLAMA | {"model_type": 3}, "model_type is 3; it must be a string"),
         (GEMMA3 | {"text_config": "llama"}, 'text_config is "llama"; it must be a JSON object'),
         (GEMMA3 | {"text_config": {"head_dim": -1}}, "text_config.head_dim is -1; it must be"),
         (GPT_OSS | {"layer_types": ["full_attention"]}, "it has 1 entries for 24 layers"),
         (GPT_OSS | {"layer_types": ["\x1bnew"] * 24}, 'entry 0, "\\u001bnew", is not one of'),
         (BAMBA | {"attn_layer_indices": None}, "none of this model's layers is an attention"),
+        (WHISPER | {"is_causal": False}, "is_causal is false; these layers are understood only"),
         ({"model_type": "encoder-decoder"}, "encoder is missing"),
         ({}, "there is no model_type, and no key counts attention heads"),
         ({"model_type": "mamba", "hidden_size": 768}, 'model_type "mamba" is not known, and no'),
@@ -141,8 +152,8 @@ def test_a_name_on_the_hub(save, monkeypatch):
 @pytest.mark.parametrize(
     ("config", "note"),
     [
-        (LLAMA | {"sliding_window": 64}, "sliding_window is 64, but llama ignores it"),
-        (BERT | {"head_dim": 32}, "head_dim is 32, but bert ignores it"),
+        (LLAMA | {"sliding_window": 64}, "sliding_window is 64, but is not read for llama"),
+        (BERT | {"head_dim": 32}, "head_dim is 32, but is not read for bert"),
         (GEMMA3, "text_config.head_dim=256"),
         ({"model_type": "gemma3"}, "there is no vision_config"),
         (LLAMA | {"auto_map": {"AutoModel": "own.Own"}}, "transformers' llama is assumed"),
