@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regard import _core
+from regard import _core, _functionalize
 from regard._torch import refuse_backward
 
 # An argument has one type, so a scale is a number, `k_scale`, or a tensor, `k_scales`.
@@ -76,8 +76,7 @@ def _autograd_kernel(operator: Any) -> Callable[..., Any]:
 
     `torch.library.register_autograd` refuses an operator that overwrites its arguments.
     """
-    arguments = operator._schema.arguments
-    written = [place for place, argument in enumerate(arguments) if argument.alias_info]
+    written = _functionalize.written_places(operator)
 
     def kernel(*args: Any) -> Any:
         inputs = [x for x in _tensors(args) if x.requires_grad] if torch.is_grad_enabled() else []
@@ -101,6 +100,7 @@ def _define(
     results: str,
     run: Callable[..., Any],
     fake: Callable[..., Any],
+    for_views: Callable[..., Any] | None = None,
 ) -> None:
     """`run` and `fake` take the operands, then by keyword the options that are not None."""
     count = operands.count(",") + 1
@@ -121,6 +121,8 @@ def _define(
     torch.library.register_fake(qualified, by_keyword(fake), lib=_library)
     operator = getattr(torch.ops.regard, name).default
     torch.library.impl(qualified, "Autograd", _autograd_kernel(operator), lib=_library)
+    if for_views is not None:
+        _functionalize.register(operator, for_views, _library)
 
 
 def _join_scales(options: dict[str, Any]) -> dict[str, Any]:
@@ -162,7 +164,8 @@ def _rotary(
 
 
 def _rotary_inplace(*operands: Any, **options: Any) -> None:
-    _rotary(*operands, **options | {"inplace": True})
+    options["inplace"] = True
+    _rotary(*operands, **options)
 
 
 # A fake checks nothing and takes any rank, so that the error for a bad call is the real one's.
@@ -197,6 +200,7 @@ _define(
     "Tensor",
     lambda q, k, v, result, **options: _attention(q, k, v, out=result, **options)[1],
     lambda q, k, v, result, **options: _empty_lse(q, **options),
+    _functionalize.attention_into,
 )
 _define(
     "write_kv",
@@ -205,6 +209,15 @@ _define(
     "()",
     _write_kv,
     _fake_write,
+    _functionalize.write_kv,
+)
+_define(
+    "_stage_kv",
+    "Tensor k, Tensor v, Tensor k_cache, Tensor v_cache, Tensor slots",
+    _WRITE_OPTIONS,
+    "(Tensor, Tensor, Tensor, Tensor)",
+    lambda *operands, **options: _functionalize.stage_kv(*operands, **_join_scales(options)),
+    _functionalize.fake_stage_kv,
 )
 _define("merge", "Tensor[] outs, Tensor[] lses", {}, "(Tensor, Tensor)", _core.merge, _fake_merge)
 _define(
@@ -222,6 +235,7 @@ _define(
     "()",
     _rotary_inplace,
     _fake_write,
+    _functionalize.rotary_inplace,
 )
 _define(
     "_refuse_backward",

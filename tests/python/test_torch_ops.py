@@ -1,12 +1,16 @@
 """The operations as PyTorch operators: opcheck, `torch.compile`, other tracers and autograd."""
 
+import re
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 import torch
+import torch._functorch.config
+import torch._inductor.config
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.utils import run_and_get_code
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
@@ -19,7 +23,10 @@ def fresh_compiler():
     torch.manual_seed(0)
     torch.compiler.reset()
     # PyTorch's disk caches do not notice that an operator's Python code has changed.
-    with torch.compiler.config.patch(force_disable_caches=True):
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
         yield
 
 
@@ -181,11 +188,141 @@ def test_one_graph_serves_every_length():
     assert counter.frame_count == 1
 
 
+def whole_step(q, k, v, cos, sin, k_cache, v_cache, slots, table, lengths):
+    """Only Regard's operators, so that Inductor has no C++ to compile."""
+    q, k = regard.rotary(q, k, cos, sin)
+    old = regard.attention(
+        q, k_cache, v_cache, block_table=table, seq_lens=lengths, return_lse=True
+    )
+    regard.write_kv(k, v, k_cache, v_cache, slots)
+    new = regard.attention(q, k, v, causal=True, return_lse=True)
+    return regard.merge([old[0], new[0]], [old[1], new[1]])
+
+
 def test_inductor_with_reduced_overhead():
+    step = torch.compile(whole_step, fullgraph=True, dynamic=True, mode="reduce-overhead")
+    ours, eager, cached = caches(), caches(), 0
+    for stance, tokens in (("default", 5), ("fail_on_recompile", 11), ("fail_on_recompile", 7)):
+        inputs = *qkv(tokens), *tables(tokens)
+        places = torch.arange(tokens) + cached, torch.arange(8)[None], torch.tensor([cached])
+        with torch.compiler.set_stance(stance):
+            assert_same(step(*inputs, *ours, *places), whole_step(*inputs, *eager, *places))
+        assert_same(ours, eager)
+        cached += tokens
+
+
+@pytest.mark.slow
+def test_inductor_on_views():
     step = torch.compile(decoder_step, fullgraph=True, dynamic=True, mode="reduce-overhead")
     assert_steps_match(step, [5])
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_steps_match(step, [11, 30])
+
+
+@pytest.mark.slow
+def test_inductor_turns_a_dense_projection_in_place():
+    linear = torch.nn.Linear(12, 3 * 2 * 16)
+
+    def block(x, cos, sin):
+        q, k, v = linear(x).unflatten(-1, (3, 2, 16)).unbind(2)
+        regard.rotary(q, k, cos, sin, inplace=True)
+        return regard.attention(q, k, v)
+
+    step = torch.compile(block, fullgraph=True, dynamic=True)
+    for stance, batch, tokens in (("default", 4, 5), ("fail_on_recompile", 7, 11)):
+        inputs = torch.randn(batch, tokens, 12), *tables(tokens)
+        with torch.no_grad(), torch.compiler.set_stance(stance):
+            assert_close(step(*inputs), block(*inputs))
+
+
+@pytest.mark.slow
+def test_inductor_defers_the_refusal_of_a_backward_pass():
+    linear, (q, _, _) = torch.nn.Linear(16, 16), qkv()
+    out = torch.compile(lambda: regard.attention(q, linear(q), q), fullgraph=True)()
+    assert_close(out, regard.attention(q, linear(q), q))
+    with pytest.raises(RuntimeError, match="no backward pass"):
+        out.sum().backward()
+
+
+@pytest.mark.slow
+def test_inductor_does_not_copy_a_cache_to_write_to_a_view_of_it():
+    call, inputs = VIEW_WRITES["a layer's halves"]
+    memory = torch.zeros(4, 2, 5, 7, 2, 16)
+    step = torch.compile(call, fullgraph=True)
+    _, (code,) = run_and_get_code(step, qkv(6)[1], torch.arange(6), *inputs(memory))
+    assert "_stage_kv" in code
+    assert not re.search(r"empty_strided_cpu\(\([^)]*5, 7, 2, 16", code)
+
+
+def write(k, k_cache, v_cache, slots):
+    regard.write_kv(k, -k, k_cache, v_cache, slots, k_scale=0.5, v_scale=[2.0, 4.0])
+
+
+# A call, and its inputs within memory of `[layers, 2, blocks, block_size, heads, size]`.
+VIEW_WRITES = {
+    "a layer's halves": (
+        lambda k, slots, cache: write(k, cache[2, 0], cache[2, 1], slots),
+        lambda memory: [memory[1:]],
+    ),
+    "split rows": (
+        lambda k, slots, cache: write(k, *cache.split(16, -1), slots),
+        lambda memory: [memory[1].view(5, 7, 2, 32)],
+    ),
+    "halves of a strided input": (
+        lambda k, slots, cache: write(k, cache[0], cache[1], slots),
+        lambda memory: [memory[1].transpose(1, 2)],
+    ),
+    "inputs that share memory": (
+        lambda k, slots, *halves: write(k, *halves, slots),
+        lambda memory: [memory[1, 0], memory[1, 1]],
+    ),
+    "out": (
+        lambda k, slots, out: regard.attention(k, k, k, out=out[len(k) : 2 * len(k)]),
+        lambda memory: [memory[1].view(-1, 2, 16)],
+    ),
+    "rotary": (
+        lambda k, slots, x: regard.rotary(x[:, 0], x[:, 1], k[:, 0, :8], k[:, 1, :8], inplace=True),
+        lambda memory: [memory[1].view(-1, 2, 2, 16)[:6]],
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("backend", "dynamic"),
+    [
+        ("aot_eager", False),
+        pytest.param("inductor", False, marks=pytest.mark.slow),
+        pytest.param("inductor", True, marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.parametrize("name", VIEW_WRITES)
+def test_a_write_to_a_view_lands_in_its_place(name, backend, dynamic):
+    call, inputs = VIEW_WRITES[name]
+    step = torch.compile(call, fullgraph=True, dynamic=dynamic, backend=backend)
+    memory = torch.randn(4, 2, 5, 7, 2, 16)
+    eager_memory = memory.clone()
+    for slots in ([3, 34, 0, 9, 8, 20], [-1, 5, -1, 7, 1, -1], [-1] * 6):
+        k, slots = qkv(6)[1], torch.tensor(slots)
+        with torch.inference_mode():
+            step(k, slots, *inputs(memory))
+        call(k, slots, *inputs(eager_memory))
+        assert_same(memory, eager_memory)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_view_of_an_fp8_cache_checks_its_slots(backend):
+    def call(k, cache, slots):
+        write(k, cache[0], cache[1], slots)
+
+    step = torch.compile(call, fullgraph=True, backend=backend)
+    k, cache = qkv(3)[1] * 200, torch.zeros(2, 3, 4, 2, 16, dtype=torch.float8_e4m3fn)
+    eager_cache = cache.clone()
+    step(k, cache, torch.tensor([11, -1, 2]))
+    call(k, eager_cache, torch.tensor([11, -1, 2]))
+    for slots, words in (([0, 12, 1], r"slots\[1\] is 12"), ([4, 1, 4], "are both 4")):
+        with pytest.raises(ValueError, match=words):
+            step(k, cache, torch.tensor(slots))
+    assert_same(cache.float(), eager_cache.float())
 
 
 def test_a_latent_cache():
