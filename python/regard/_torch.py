@@ -7,7 +7,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-empty = Tensor.new_empty
 mark_written = torch.autograd.graph.increment_version
 
 # The raw form builds no Stream object, which takes several microseconds.
@@ -16,9 +15,15 @@ current_stream: Callable[[int], int] = getattr(
 )
 
 
+# Shapes go by keyword: PyTorch takes longer to parse a tuple given by position.
+def empty(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Allocate a result of `like`'s dtype on its device."""
+    return like.new_empty(size=shape)
+
+
 def empty_float32(like: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Allocate a log-sum-exp on `like`'s device."""
-    return like.new_empty(shape, dtype=torch.float32)
+    return like.new_empty(size=shape, dtype=torch.float32)
 
 
 def empty_bytes(like: Tensor, count: int) -> Tensor:
