@@ -1,25 +1,29 @@
 """The attention function, which transformers calls for each layer."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ._layers import selection_options
+from ._deferred import is_deferred, is_packing, resolve
+from ._layers import eager_keywords, selection_options
+from ._lazy import LazyMask, TracedMask
 from ._lengths import Options
-from ._mask import LazyMask
-from ._run import refuse_dropout, run, untraced
+from ._operator import run_traced
+from ._run import Plans, refuse_dropout, run
+
+_BOUNDS = ("max_seqlen_q", "max_seqlen_k")
+_ENDS = ("seq_lens", "seq_lens_q", *_BOUNDS)
 
 
-@dataclass(frozen=True)
-class Visibility:
-    """Which keys each query sees, in Regard's terms. A call has lengths or a mask, never both."""
+class Visibility(NamedTuple):
+    """Which keys each query sees, in Regard's terms."""
 
     causal: bool = False
     window: tuple[int, int] | None = None
-    lengths: Options = field(default_factory=dict)
+    lengths: Options | None = None
     mask: Tensor | None = None
+    plans: Plans | None = None  # Where layers with this very visibility keep their plans.
 
 
 def _from_keywords(causal: bool, sliding_window: int | None, keys: int) -> Visibility:
@@ -30,46 +34,77 @@ def _from_keywords(causal: bool, sliding_window: int | None, keys: int) -> Visib
     return Visibility(causal, (sliding_window - 1, sliding_window - 1))
 
 
+def _keeps_positions(lengths: Options, has_bias: bool, has_indices: bool) -> bool:
+    """A bias and indices count from the start of the padded row, and indices may name padding."""
+    if has_indices:
+        return not lengths
+    return not has_bias or all(name in _ENDS for name in lengths)
+
+
 def _from_mask(
-    mask: Tensor, shape: tuple[int, ...], sliding_window: int | None, by_position: bool
+    mask: Tensor,
+    shape: tuple[int, ...],
+    sliding_window: int | None,
+    has_bias: bool,
+    has_indices: bool,
 ) -> Visibility:
-    """`by_position` means that another array counts keys from the start of the padded row."""
-    if not isinstance(mask, LazyMask):
+    if not isinstance(mask, (LazyMask, TracedMask)):
         return Visibility(mask=mask)
-    if mask.additive is not None:
-        return Visibility(mask=mask.additive)
-    pattern = mask.pattern
-    if pattern and not pattern.window and sliding_window and sliding_window < shape[-1]:
+    contents = mask.contents
+    if contents.additive is not None:
+        return Visibility(mask=contents.additive)
+    pattern, lengths = contents.pattern, contents.lengths
+    if pattern is None:
+        return Visibility(mask=contents.visible())
+    if not pattern.window and sliding_window and sliding_window < shape[-1]:
+        if pattern.block_ids is not None:
+            return Visibility(mask=contents.visible())
         raise ValueError(
             f"sliding_window is {sliding_window}, but the mask that the model made for these "
             f"{shape[-1]} keys has no window; it is unclear which is meant"
         )
-    if not pattern or mask.lengths is None or mask.shape != shape or (by_position and mask.lengths):
-        return Visibility(mask=mask.visible())
-    return Visibility(pattern.causal, pattern.window, mask.lengths)
+    if (
+        lengths is None
+        or mask.shape != shape
+        or not _keeps_positions(lengths, has_bias, has_indices)
+    ):
+        return Visibility(mask=contents.visible())
+    if torch.compiler.is_compiling():
+        # The bounds change at every step, and a graph would be compiled for their values.
+        lengths = {name: lengths[name] for name in lengths if name not in _BOUNDS}
+        return Visibility(pattern.causal, pattern.window, lengths)
+    plans = None if is_deferred(lengths) else contents.plans
+    return Visibility(pattern.causal, pattern.window, lengths, plans=plans)
 
 
 def _with_bias(visibility: Visibility, bias: Tensor) -> Visibility:
     mask = visibility.mask
     if mask is not None:
         bias = torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else bias + mask
-    return replace(visibility, mask=bias)
+    return visibility._replace(mask=bias, plans=None)
 
 
 def _with_offsets(visibility: Visibility, offsets: Options) -> Visibility:
     """The caller's offsets take the place of any that were inferred from position ids."""
     if offsets["cu_seqlens_q"] is None:
         raise ValueError("cu_seq_lens_k was given without cu_seq_lens_q")
-    padded = visibility.lengths and "cu_seqlens_q" not in visibility.lengths
+    padded = visibility.lengths and not is_packing(visibility.lengths)
     if padded or visibility.mask is not None:
         raise ValueError(
             "cu_seq_lens_q was given, so there must be no padding, static cache, custom "
             "attention_mask or position_bias"
         )
-    return replace(visibility, lengths=offsets)
+    return visibility._replace(lengths=offsets)
 
 
-def _refuse_the_unserved(keywords: dict[str, Any]) -> None:
+def _bound(length: int | Tensor | None) -> int | None:
+    """A bound only helps planning, so it is not worth a graph break."""
+    if length is None or (isinstance(length, Tensor) and torch.compiler.is_compiling()):
+        return None
+    return int(length)
+
+
+def _refuse_the_unserved(layer: nn.Module, keywords: dict[str, Any]) -> None:
     if keywords.get("output_attentions"):
         raise ValueError(
             "output_attentions is True, but Regard never forms the attention weights; "
@@ -79,9 +114,14 @@ def _refuse_the_unserved(keywords: dict[str, Any]) -> None:
         raise ValueError(
             'block_indices was given, which Regard does not take; use attn_implementation="sdpa"'
         )
+    for name in keywords:
+        if name in eager_keywords(type(layer)) and keywords[name] is not None:
+            raise ValueError(
+                f"{name} was given, which {type(layer).__name__}'s eager attention uses and Regard "
+                'does not take; use attn_implementation="eager"'
+            )
 
 
-@untraced
 def attention_forward(
     module: nn.Module,
     query: Tensor,
@@ -107,20 +147,21 @@ def attention_forward(
 
     As in eager attention, a mask is the whole rule: `is_causal` and `sliding_window` only repeat
     it, less exactly, and decide when there is none. Models pass on every keyword of their own
-    `forward`, so an unknown one is no error.
+    `forward`, so an unknown one is an error only if their eager attention takes it.
     """
     refuse_dropout(dropout)
-    _refuse_the_unserved(keywords)
-    q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
+    _refuse_the_unserved(module, keywords)
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    (batch, queries, _, _), keys = q.shape, k.shape[1]
 
     if attention_mask is None:
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         visibility = _from_keywords(bool(causal), sliding_window, max(queries, keys))
     else:
-        by_position = position_bias is not None or indices is not None
         shape = (batch, 1, queries, keys)
-        visibility = _from_mask(attention_mask, shape, sliding_window, by_position)
+        visibility = _from_mask(
+            attention_mask, shape, sliding_window, position_bias is not None, indices is not None
+        )
     if position_bias is not None:
         visibility = _with_bias(visibility, position_bias)
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
@@ -131,15 +172,23 @@ def attention_forward(
         offsets = {
             "cu_seqlens_q": cu_seq_lens_q,
             "cu_seqlens_k": cu_seq_lens_k,
-            "max_seqlen_q": None if max_length_q is None else int(max_length_q),
-            "max_seqlen_k": None if max_length_k is None else int(max_length_k),
+            "max_seqlen_q": _bound(max_length_q),
+            "max_seqlen_k": _bound(max_length_k),
         }
         visibility = _with_offsets(visibility, offsets)
-    if "cu_seqlens_q" in visibility.lengths:
-        q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
 
-    options = selection_options(module, visibility.causal) | visibility.lengths
-    options |= {"window": visibility.window, "mask": visibility.mask, "indices": indices}
-    options |= {"scale": scaling, "softcap": softcap, "sinks": s_aux}
-    out, _ = run(q, k, v, options)
-    return out.reshape(batch, queries, *out.shape[-2:]), None
+    options = {
+        **selection_options(module, visibility.causal),
+        **(visibility.lengths or {}),
+        "window": visibility.window,
+        "mask": visibility.mask,
+        "indices": indices,
+        "scale": scaling,
+        "softcap": softcap,
+        "sinks": s_aux,
+    }
+    if torch.compiler.is_compiling():
+        return run_traced(q, k, v, options), None
+    if is_deferred(options):  # A compiled part of the model made the mask.
+        options = resolve(q, k, options)
+    return run(q, k, v, options, visibility.plans if indices is None else None), None

@@ -1,7 +1,11 @@
 """What an attention layer says about itself, and the backend chosen for it."""
 
+import inspect
+import sys
+from functools import cache
 from typing import Any
 
+import torch
 from torch import nn
 
 NAME = "regard"
@@ -13,10 +17,8 @@ def is_vision(layer: nn.Module) -> bool:
     return hasattr(config, "patch_size") and not hasattr(config, "vocab_size")
 
 
-def attn_type(layer: nn.Module, causal: bool) -> str:
-    """The layer's role, which guides selection and never changes a result."""
-    if causal:
-        return "decoder"
+def attn_type(layer: nn.Module) -> str:
+    """The role of a layer that is not causal. It guides selection and never changes a result."""
     if (
         getattr(layer, "is_cross_attention", False)
         or "Cross" in type(layer).__name__
@@ -27,16 +29,40 @@ def attn_type(layer: nn.Module, causal: bool) -> str:
     return "encoder" if feeds_a_decoder or is_vision(layer) else "encoder_only"
 
 
+@cache
+def _eager_keywords(layer_class: type) -> tuple[str, ...]:
+    function = getattr(sys.modules.get(layer_class.__module__), "eager_attention_forward", None)
+    return tuple(inspect.signature(function).parameters) if function else ()
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def eager_keywords(layer_class: type) -> tuple[str, ...]:
+    """The parameters of the eager attention in the class's file."""
+    return _eager_keywords(layer_class)
+
+
 def force_backend(layer: nn.Module, backend: str | None) -> None:
     """Keeps the name on the layer, since a config would carry it into saved checkpoints."""
     vars(layer)["_regard_backend"] = backend
 
 
+def _role(layer: nn.Module) -> tuple[str, bool]:
+    """Asking a module or a config for what it lacks is slow, so the layer keeps the answer."""
+    if torch.compiler.is_compiling():
+        return attn_type(layer), is_vision(layer)
+    kept = vars(layer)
+    if "_regard_role" not in kept:
+        kept["_regard_role"] = attn_type(layer), is_vision(layer)
+    role: tuple[str, bool] = kept["_regard_role"]
+    return role
+
+
 def selection_options(layer: nn.Module, causal: bool) -> dict[str, Any]:
     """The options of a call that depend only on which layer makes it."""
+    bidirectional_type, vision = _role(layer)
     return {
-        "attn_type": attn_type(layer, causal),
+        "attn_type": "decoder" if causal else bidirectional_type,
         "causal": causal,
-        "vision": is_vision(layer),
+        "vision": vision,
         "backend": getattr(layer, "_regard_backend", None),
     }

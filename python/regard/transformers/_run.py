@@ -1,23 +1,16 @@
 """Runs Regard on a model's tensors."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import regard
 
+from ._lengths import Options
 from ._record import note
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def untraced(function: Function) -> Function:
-    """Keeps `torch.compile` out: it cannot follow a call into Regard, or lengths to the host."""
-    return cast(Function, torch.compiler.disable(function))  # type: ignore[no-untyped-call]
+Plans = dict[tuple[Any, ...], "regard.Plan[Tensor]"]  # Those of one forward pass.
 
 
 def refuse_dropout(dropout: float | None) -> None:
@@ -26,25 +19,44 @@ def refuse_dropout(dropout: float | None) -> None:
         raise ValueError(f"dropout is {dropout}, but Regard is for inference; call model.eval()")
 
 
-def _autocast(tensor: Tensor) -> Tensor:
+def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Under autocast, a rotary embedding leaves q and k wider than v."""
-    device_type = tensor.device.type
-    if torch.is_autocast_enabled(device_type) and tensor.dtype != torch.float64:
-        return tensor.to(torch.get_autocast_dtype(device_type))
-    return tensor
+    device_type = "cuda" if q.is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device_type) or q.dtype == torch.float64:
+        return q, k, v
+    dtype = torch.get_autocast_dtype(device_type)
+    return q.to(dtype), k.to(dtype), v.to(dtype)
 
 
-def run(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    options: dict[str, Any],
-    plan: regard.Plan[Tensor] | None = None,
-) -> tuple[Tensor, regard.Plan[Tensor]]:
-    """Attends, and returns the plan too, which a later call may pass in place of the options."""
-    q, k, v = _autocast(q), _autocast(k), _autocast(v)
-    if plan is None:
-        plan = regard.plan(q, k, v, **{name: x for name, x in options.items() if x is not None})
-    out = plan(q, k, v)
+def given(options: Options) -> Options:
+    """The options that are not None."""
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def ragged(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor, Tensor]:
+    """Joins a batch's rows where offsets count through all of them."""
+    if "cu_seqlens_q" not in options or q.dim() == 3:
+        return q, k, v
+    return q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+
+
+def run(q: Tensor, k: Tensor, v: Tensor, options: Options, plans: Plans | None = None) -> Tensor:
+    """Attends. Layers that pass the same `plans` share one plan where they agree in everything."""
+    if torch._C._is_tracing():
+        raise RuntimeError(
+            "torch.jit.trace would record neither Regard's call nor its lengths; use torch.export"
+        )
+    rows = q.shape[:-1]
+    q, k, v = ragged(*autocast(q, k, v), options)
+    if plans is None:
+        plan = regard.plan(q, k, v, **given(options))
+    else:
+        layout = q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride()
+        # Tensors hash by identity, and the key keeps them alive.
+        key = layout, q.dtype, k.dtype, v.dtype, q.device, *options, *options.values()
+        if (shared := plans.get(key)) is None:
+            shared = plans[key] = regard.plan(q, k, v, **given(options))
+        plan = shared
+    out: Tensor = plan(q, k, v)
     note(plan)
-    return out, plan
+    return out.view(*rows, out.shape[-1]) if q.dim() == len(rows) else out

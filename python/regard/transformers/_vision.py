@@ -1,14 +1,15 @@
 """Packs a Qwen vision tower's images or windows into one call a layer."""
 
-from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 import regard
 
 from ._layers import NAME, selection_options
-from ._run import refuse_dropout, run, untraced
+from ._operator import run_traced
+from ._run import Plans, refuse_dropout, run
 
 # Matched exactly, because a subclass may compute something else.
 _LAYERS = {
@@ -18,40 +19,42 @@ _LAYERS = {
 }
 
 
-class _Plans:
-    """One forward pass's plans, one for each set of offsets: whole images, and windows."""
+class _Pass:
+    """What one forward pass's layers share: a plan for whole images, and one for windows."""
 
     def __init__(self) -> None:
-        # Each entry holds its offsets, so that no other tensor can take their id.
-        self._entries: dict[tuple[Any, ...], tuple[Tensor, regard.Plan[Tensor]]] = {}
+        self.plans: Plans = {}
+        # Each entry holds the original, so that no other tensor can take its id.
+        self._offsets: dict[tuple[int, torch.device], tuple[Tensor, Tensor]] = {}
 
-    @untraced
-    def attend(
-        self,
-        layer: Any,
-        qkv: Tensor,
-        tables: tuple[Tensor, Tensor],
-        offsets: Tensor,
-        longest: int | None,
-    ) -> Tensor:
-        """`qkv` is `[tokens, 3, heads, size]`, and each table holds every angle twice."""
-        q, k, v = qkv.unbind(1)
-        pairs = q.shape[-1] // 2
-        q, k = regard.rotary(q, k, tables[0][:, :pairs], tables[1][:, :pairs])
+    def offsets_on(self, device: torch.device, offsets: Tensor) -> Tensor:
+        """Layers may lie on different devices."""
+        key = id(offsets), device
+        if key not in self._offsets:
+            self._offsets[key] = offsets, offsets.to(device, non_blocking=device.type == "cuda")
+        return self._offsets[key][1]
 
-        # Layers may lie on different devices, or differ in dtype or layout.
-        key = id(offsets), layer.scaling, v.device, v.dtype, v.stride()
-        if key in self._entries:
-            return run(q, k, v, {}, self._entries[key][1])[0]
-        options = selection_options(layer, causal=False) | {
-            "scale": layer.scaling,
-            "cu_seqlens_q": offsets.to(q.device, non_blocking=q.is_cuda),
-            "max_seqlen_q": longest,
-            "max_seqlen_k": longest,
-        }
-        out, plan = run(q, k, v, options)
-        self._entries[key] = offsets, plan
-        return out
+
+def _attend(
+    layer: Any,
+    qkv: Tensor,
+    tables: tuple[Tensor, Tensor],
+    offsets: Tensor,
+    longest: int | None,
+    shared: _Pass | None,
+) -> Tensor:
+    """`qkv` is `[tokens, 3, heads, size]`, and each table holds every angle twice."""
+    q, k, v = qkv.unbind(1)
+    pairs = q.shape[-1] // 2
+    q, k = regard.rotary(q, k, tables[0][:, :pairs], tables[1][:, :pairs])
+
+    options = selection_options(layer, causal=False)
+    options |= {"scale": layer.scaling, "max_seqlen_q": longest, "max_seqlen_k": longest}
+    if torch.compiler.is_compiling():
+        return run_traced(q, k, v, options | {"cu_seqlens_q": offsets.to(q.device)})
+    shared = shared or _Pass()
+    options["cu_seqlens_q"] = shared.offsets_on(q.device, offsets)
+    return run(q, k, v, options, shared.plans)
 
 
 def _length_bounds(tower: Any, grid: Tensor | None, keywords: dict[str, Any]) -> dict[str, int]:
@@ -71,7 +74,7 @@ def _length_bounds(tower: Any, grid: Tensor | None, keywords: dict[str, Any]) ->
     return bounds
 
 
-@untraced
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _begin_pass(
     tower: Any, args: tuple[Any, ...], keywords: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -79,27 +82,35 @@ def _begin_pass(
     if tower.config._attn_implementation != NAME:
         return args, keywords
     grid = args[1] if len(args) > 1 else keywords.get("grid_thw")
-    return args, keywords | _length_bounds(tower, grid, keywords) | {"regard_plans": _Plans()}
+    return args, keywords | _length_bounds(tower, grid, keywords) | {"regard_plans": _Pass()}
 
 
-def _packed_forward(
-    layer: Any,
-    hidden_states: Tensor,
-    cu_seqlens: Tensor,
-    position_embeddings: tuple[Tensor, Tensor],
-    max_seqlen: int | None = None,
-    regard_plans: _Plans | None = None,
-    **keywords: Any,
-) -> Any:
-    # With `output_attentions`, the layer's own path reaches the error that explains it.
-    if layer.config._attn_implementation != NAME or keywords.get("output_attentions"):
-        return type(layer).forward(
-            layer, hidden_states, cu_seqlens, position_embeddings, max_seqlen, **keywords
-        )
-    refuse_dropout(layer.attention_dropout if layer.training else 0)
-    qkv = layer.qkv(hidden_states).unflatten(-1, (3, layer.num_heads, -1))
-    out = (regard_plans or _Plans()).attend(layer, qkv, position_embeddings, cu_seqlens, max_seqlen)
-    return layer.proj(out.flatten(1))
+class _Packed:
+    """A layer's stand-in. With a `partial` for `forward`, each block would be compiled anew."""
+
+    def __init__(self, layer: Any) -> None:
+        self.layer = layer
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        cu_seqlens: Tensor,
+        position_embeddings: tuple[Tensor, Tensor],
+        max_seqlen: int | None = None,
+        regard_plans: _Pass | None = None,
+        **keywords: Any,
+    ) -> Any:
+        """Takes the place of the layer's own."""
+        layer = self.layer
+        # With `output_attentions`, the layer's own path reaches the error that explains it.
+        if layer.config._attn_implementation != NAME or keywords.get("output_attentions"):
+            return type(layer).forward(
+                layer, hidden_states, cu_seqlens, position_embeddings, max_seqlen, **keywords
+            )
+        refuse_dropout(layer.attention_dropout if layer.training else 0)
+        qkv = layer.qkv(hidden_states).unflatten(-1, (3, layer.num_heads, -1))
+        out = _attend(layer, qkv, position_embeddings, cu_seqlens, max_seqlen, regard_plans)
+        return layer.proj(out.flatten(1))
 
 
 def _is_packable(layer: object) -> bool:
@@ -112,7 +123,7 @@ def pack_towers(model: nn.Module) -> None:
         if _is_packable(module):
             # accelerate's device hooks wrap `forward`, and call it under this name.
             name = "_old_forward" if hasattr(module, "_old_forward") else "forward"
-            setattr(module, name, partial(_packed_forward, module))
+            setattr(module, name, _Packed(module).forward)
         blocks = getattr(module, "blocks", None)
         if (
             isinstance(blocks, nn.ModuleList)

@@ -79,3 +79,15 @@ def compare_generation(eager, ours, inputs, tolerance=2e-4, **settings):
 def masked(calls):
     """How many of the calls were given a dense mask."""
     return sum(call.config.has_mask for call in calls)
+
+
+def spy_on(name, monkeypatch):
+    """The keywords of each later call to a function of Regard."""
+    calls, function = [], getattr(regard, name)
+
+    def noted(*args, **keywords):
+        calls.append(keywords)
+        return function(*args, **keywords)
+
+    monkeypatch.setattr(regard, name, noted)
+    return calls

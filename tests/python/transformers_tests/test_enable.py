@@ -44,20 +44,23 @@ def test_only_a_module_can_be_enabled():
         regard.transformers.enable("distilbert/distilgpt2")
 
 
-@pytest.mark.parametrize("name", ["MPNetModel", "BloomModel", "FalconModel"])
+@pytest.mark.parametrize("name", ["MPNetModel", "BloomModel", "GPTNeoModel"])
 def test_a_model_with_its_own_attention_is_refused(name):
     model_class = getattr(transformers, name)
+    settings = SMALL | (
+        {"attention_types": [[["global"], 2]], "num_layers": 2} if "Neo" in name else {}
+    )
     with pytest.raises(ValueError, match=f"{name} cannot use Regard"):
-        build(model_class, **SMALL, attn_implementation="regard")
+        build(model_class, **settings, attn_implementation="regard")
     with pytest.raises(ValueError, match=f"{name} cannot use Regard"):
-        regard.transformers.enable(build(model_class, **SMALL))
+        regard.transformers.enable(build(model_class, **settings))
 
 
 def test_a_part_with_its_own_attention_is_named_and_left_alone():
-    parts = torch.nn.ModuleList([llama(), build(transformers.FalconModel, **SMALL)])
-    with pytest.warns(UserWarning, match="run without Regard: FalconAttention"):
+    parts = torch.nn.ModuleList([llama(), build(transformers.BloomModel, **SMALL)])
+    with pytest.warns(UserWarning, match="run without Regard: BloomAttention"):
         regard.transformers.enable(parts)
-    assert [part.config._attn_implementation for part in parts] == ["regard", "sdpa"]
+    assert [part.config._attn_implementation for part in parts] == ["regard", "eager"]
 
 
 def test_a_saved_model_does_not_need_regard(tmp_path):

@@ -78,6 +78,47 @@ def test_what_is_not_honoured_is_refused(keywords, message):
         ramp(4, 4, **keywords)
 
 
+def eager_attention_forward(module, query, key, value, attention_mask, sinks=None, **kwargs):
+    """What this file's layers would run without Regard; only its signature is read."""
+
+
+class Layer(torch.nn.Module):
+    pass
+
+
+def test_an_unknown_keyword_is_refused_if_eager_attention_takes_it():
+    with pytest.raises(ValueError, match="sinks was given, which Layer's eager attention uses"):
+        ramp(1, 3, layer=Layer(), sinks=torch.zeros(1, 1, 1, 1))
+    assert ramp(1, 3, layer=Layer(), sinks=None, use_cache=True) == pytest.approx([1])
+
+
+TABLE = torch.tensor([[2, 0, 1, 1]])
+
+
+@pytest.mark.parametrize(
+    "overlay",
+    [
+        lambda b, h, q, k: k < q,
+        lambda b, h, q, k: q <= k,
+        lambda b, h, q, k: q == k,
+        lambda b, h, q, k: q >= 2,
+        lambda b, h, q, k: q - k <= 1,
+        lambda b, h, q, k: k > q - 0,
+        lambda b, h, q, k: k > q - 1 - 1,
+        lambda b, h, q, k: ~(k <= q),
+        lambda b, h, q, k: (k <= q) | (k > q - 2),
+        lambda b, h, q, k: TABLE[b, k] <= TABLE[b, q],
+        lambda b, h, q, k: TABLE[b, q] == TABLE[b, k],
+        lambda b, h, q, k: (TABLE[b, k] <= TABLE[b, q]) & ((0 * TABLE)[b, q] == (0 * TABLE)[b, k]),
+        lambda b, h, q, k: (k <= q) | (TABLE[b, q] == TABLE[b, k]),
+    ],
+)
+def test_an_overlay_that_resembles_a_known_rule_is_not_taken_for_it(overlay):
+    arguments = {"mask_function": overlay, "use_vmap": True, "allow_is_causal_skip": False}
+    expected = ramp(4, 4, masking_utils.sdpa_mask(1, 4, 4, **arguments))
+    assert ramp(4, 4, create_mask(1, 4, 4, **arguments)) == pytest.approx(expected)
+
+
 def test_cached_keys_need_offsets_of_their_own():
     with pytest.raises(ValueError, match="cu_seq_lens_k is required"):
         ramp(4, 6, cu_seq_lens_q=OFFSETS)
@@ -89,7 +130,7 @@ def test_a_mask_follows_its_model_to_another_device(mode):
     with mode():
         mask = create_mask(1, 3, 3, attention_mask=torch.tensor([[False, True, True]])).to("meta")
     assert mask.is_meta
-    assert mask.lengths["seq_starts"].is_meta
+    assert mask.contents.lengths["seq_starts"].is_meta
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -134,6 +175,16 @@ def masks(draw):
         masking_utils.sliding_window_bidirectional_mask_function(size),
         masking_utils.chunked_causal_mask_function(size, torch.zeros(2, dtype=torch.int64)),
     ]
+    ids = st.lists(st.integers(-1, 2), min_size=tokens + unfilled, max_size=tokens + unfilled)
+    ids = torch.tensor(draw(st.tuples(ids | ids.map(sorted), ids.map(sorted))))
+    blocks, window = (
+        masking_utils.blockwise_overlay(ids),
+        masking_utils.sliding_window_overlay(size),
+    )
+    with_blocks = [masking_utils.or_masks(function, blocks) for function in functions[:4]]
+    if draw(st.booleans()):
+        outer = [window, masking_utils.causal_mask_function, functions[3]]
+        functions = with_blocks + [masking_utils.and_masks(with_blocks[0], x) for x in outer]
     return {
         "batch_size": 2,
         "q_length": queries,
@@ -146,7 +197,7 @@ def masks(draw):
 
 
 @given(masks())
-@settings(max_examples=500, deadline=None, derandomize=True, database=None)
+@settings(max_examples=800, deadline=None, derandomize=True, database=None)
 def test_real_queries_see_what_sdpas_mask_shows_them(arguments):
     queries, keys = arguments["q_length"], arguments["kv_length"]
     # Each key's value is its own channel, so a result names the keys that were seen.

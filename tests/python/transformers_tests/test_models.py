@@ -6,10 +6,24 @@ import transformers
 
 import regard.transformers
 
+from .models import (
+    DECODERS,
+    GPT2,
+    HOLES,
+    LATENT,
+    LEFT,
+    MODELS,
+    PADDINGS,
+    RIGHT,
+    UNPADDED,
+    bart,
+    siglip_tower,
+    t5,
+    whisper,
+)
 from .support import (
     DECODER,
     SMALL,
-    VOCABULARY,
     assert_close,
     batch,
     build,
@@ -18,43 +32,47 @@ from .support import (
     llama,
     masked,
     pair,
+    spy_on,
 )
 
-UNPADDED = ("xxxxxxxxx", "xxxxxxxxx")
-LEFT = ("xxxxxxxxx", "...xxxxxx", "........x")
-RIGHT = ("xxxxxxxxx", "xxxxxx...", "x........")
-BOTH = (".xxxxxxx.", "...xxx...", ".........")
-HOLES = ("xxxxxxxxx", "xx..xxx.x")
 
-MODELS = {
-    "llama": llama,
-    "mistral": lambda: build(transformers.MistralForCausalLM, **DECODER, sliding_window=4),
-    "gemma2": lambda: build(
-        transformers.Gemma2ForCausalLM,
-        **DECODER,
-        sliding_window=4,
-        attn_logit_softcapping=1.0,
-        query_pre_attn_scalar=9,
-    ),
-    "gpt-oss": lambda: build(
-        transformers.GptOssForCausalLM,
-        **DECODER,
-        sliding_window=4,
-        num_local_experts=2,
-        num_experts_per_tok=2,
-    ),
-    "bert": lambda: build(transformers.BertModel, **SMALL),
-    "modernbert": lambda: build(
-        transformers.ModernBertModel, **SMALL, local_attention=4, cls_token_id=1, sep_token_id=1
-    ),
-}
-DECODERS = ["llama", "mistral", "gemma2", "gpt-oss"]
-
-
-@pytest.mark.parametrize("rows", [UNPADDED, LEFT, RIGHT, BOTH], ids=["no", "left", "right", "both"])
+@pytest.mark.parametrize("rows", PADDINGS.values(), ids=PADDINGS)
 @pytest.mark.parametrize("name", MODELS)
 def test_padding_arrives_as_lengths(name, rows):
-    assert not masked(compare_forward(*pair(MODELS[name]()), batch(*rows)))
+    calls = compare_forward(*pair(MODELS[name]()), batch(*rows))
+    assert [call.backend for call in calls] == ["cpu"] * 2
+    assert not masked(calls)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "gpt2", "bert", "modernbert"])
+@torch.no_grad()
+def test_common_masks_would_reach_an_h100s_tuned_kernel(name):
+    model = regard.transformers.enable(MODELS[name]().bfloat16())
+    offsets = torch.tensor([0, 3, 9])
+    with regard.transformers.record() as calls:
+        for rows in PADDINGS.values():
+            model(**batch(*rows))
+        model(batch("x" * 9)["input_ids"], cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+        if name in DECODERS:
+            for cache in ("dynamic", "static"):
+                model.generate(**batch(*LEFT), max_new_tokens=2, cache_implementation=cache)
+    assert {regard.select(call.config, "cuda:sm90").backend for call in calls} == {"hopper"}
+
+
+@pytest.mark.parametrize(("name", "kinds"), [("llama", 1), ("bert", 1), ("gemma2", 2)])
+def test_a_pass_plans_once_for_each_kind_of_layer(name, kinds, monkeypatch):
+    model = MODELS[name]()
+    settings = model.config.to_dict() | {"num_hidden_layers": 4, "layer_types": None}
+    eager, ours = pair(build(type(model), **settings))
+    plans = spy_on("plan", monkeypatch)
+    for rows in (LEFT, RIGHT):  # The same shapes, so a stale plan would still run.
+        assert len(compare_forward(eager, ours, batch(*rows))) == 4
+    assert len(plans) == 2 * kinds
+
+
+def test_layers_that_differ_in_scale_do_not_share_a_plan():
+    model = build(transformers.GPT2LMHeadModel, **GPT2, scale_attn_by_inverse_layer_idx=True)
+    compare_forward(*pair(model), batch(*LEFT))
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -70,7 +88,7 @@ def test_generation_from_left_padding(name, cache):
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("name", ["llama", "mistral"])
+@pytest.mark.parametrize("name", DECODERS)
 def test_generation_past_holes(name, cache):
     eager, ours = pair(MODELS[name]())
     assert masked(compare_generation(eager, ours, batch(*HOLES), cache_implementation=cache))
@@ -85,7 +103,7 @@ def test_features_reach_regard(name, flag):
     assert getattr(calls[0].config, flag)
 
 
-@pytest.mark.parametrize("rows", [UNPADDED, LEFT, RIGHT, BOTH], ids=["no", "left", "right", "both"])
+@pytest.mark.parametrize("rows", PADDINGS.values(), ids=PADDINGS)
 @pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 @torch.no_grad()
@@ -115,38 +133,6 @@ def test_unused_slots_of_a_static_cache_are_never_read():
     assert_close(ours(ids[:, 5:], past_key_values=cache).logits, eager(ids).logits[:, 5:])
 
 
-def test_generation_with_a_compiled_step():
-    eager, ours = pair(llama())
-    # generate compiles a static cache's steps by itself on a GPU; this asks for that on the CPU.
-    compiling = transformers.CompileConfig(backend="eager", mode=None)
-    compiling._compile_all_devices = True
-    ours.generation_config.compile_config = compiling
-    calls = compare_generation(eager, ours, batch(*LEFT), cache_implementation="static")
-    assert len(calls) == 2 * 6
-    assert not masked(calls)
-
-
-def bart():
-    return build(
-        transformers.BartForConditionalGeneration,
-        vocab_size=VOCABULARY,
-        d_model=32,
-        encoder_layers=1,
-        decoder_layers=1,
-        encoder_attention_heads=2,
-        decoder_attention_heads=2,
-        encoder_ffn_dim=32,
-        decoder_ffn_dim=32,
-        init_std=0.3,
-    )
-
-
-def t5():
-    settings = {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 2, "num_heads": 2}
-    settings |= {"vocab_size": VOCABULARY, "decoder_start_token_id": 0}
-    return build(transformers.T5ForConditionalGeneration, **settings)
-
-
 @pytest.mark.parametrize("rows", [LEFT, RIGHT], ids=["left", "right"])
 def test_cross_attention_keeps_queries_where_the_source_has_padding(rows):
     # Source and target are equally long, so only the layer's role tells this from self attention.
@@ -163,10 +149,63 @@ def test_beam_search_with_cross_attention(cache):
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("rows", [UNPADDED, LEFT], ids=["no", "left"])
+@pytest.mark.parametrize(
+    "rows", [UNPADDED, LEFT, RIGHT, HOLES], ids=["no", "left", "right", "holes"]
+)
 def test_position_bias(rows, cache):
-    eager, ours = t5(), regard.transformers.enable(t5())
-    assert masked(compare_generation(eager, ours, batch(*rows), cache_implementation=cache))
+    assert masked(compare_generation(*pair(t5()), batch(*rows), cache_implementation=cache))
+
+
+@pytest.mark.parametrize("rows", [LEFT, RIGHT, HOLES], ids=["left", "right", "holes"])
+def test_position_bias_with_a_padded_target(rows):
+    inputs = batch(*rows)
+    inputs |= {f"decoder_{name}": value for name, value in inputs.items()}
+    compare_forward(*pair(t5()), inputs)
+
+
+def test_right_padding_does_not_copy_the_bias_for_each_row(monkeypatch):
+    plans = spy_on("plan", monkeypatch)
+    regard.transformers.enable(t5()).encoder(**batch(*RIGHT))
+    assert [(len(x["mask"]), x["seq_lens"].tolist()) for x in plans] == [(1, [9, 6, 1])] * 2
+
+
+def speech(count):
+    return {"input_features": torch.randn(count, 8, 20, generator=torch.Generator().manual_seed(3))}
+
+
+@pytest.mark.parametrize("rows", [LEFT, RIGHT, HOLES], ids=["left", "right", "holes"])
+def test_whisper_with_a_padded_prompt(rows):
+    prompt = batch(*rows)
+    inputs = speech(len(rows)) | {f"decoder_{name}": value for name, value in prompt.items()}
+    calls = compare_forward(*pair(whisper()), inputs, real=prompt["attention_mask"].bool())
+    assert masked(calls) == (rows is HOLES)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_whisper_generates(cache):
+    assert not masked(compare_generation(*pair(whisper()), speech(2), cache_implementation=cache))
+
+
+@pytest.mark.parametrize("rows", [LEFT, RIGHT, HOLES], ids=["left", "right", "holes"])
+@pytest.mark.filterwarnings("ignore:.*without Regard. MultiheadAttention")
+@torch.no_grad()
+def test_siglip(rows):
+    eager, ours = pair(
+        build(
+            transformers.SiglipModel,
+            text_config=SMALL,
+            vision_config=siglip_tower() | {"hidden_size": 64},
+        )
+    )
+    inputs = batch(*rows) | {"pixel_values": torch.randn(2, 3, 8, 8)}
+    with regard.transformers.record() as calls:
+        actual = ours(**inputs)
+    expected = eager(**inputs)
+    for part in ("text_model_output", "vision_model_output"):
+        assert_close(actual[part].last_hidden_state, expected[part].last_hidden_state)
+    assert_close(actual.logits_per_image, expected.logits_per_image)
+    assert [call.config.vision for call in calls] == [True, True, False, False]
+    assert masked(calls) == (2 if rows is HOLES else 0)
 
 
 def test_chunked_attention_arrives_as_a_mask():
@@ -180,10 +219,10 @@ def test_chunked_attention_arrives_as_a_mask():
     assert masked(compare_forward(*pair(model), batch(*LEFT))) == 2
 
 
-def test_an_overlay_arrives_as_a_mask():
+def test_a_bidirectional_gemma():
     settings = DECODER | {"sliding_window": 4, "use_bidirectional_attention": True}
-    model = build(transformers.Gemma3TextModel, **settings)
-    assert masked(compare_forward(*pair(model), batch(*RIGHT))) == 2
+    calls = compare_forward(*pair(build(transformers.Gemma3TextModel, **settings)), batch(*RIGHT))
+    assert not any(call.config.causal for call in calls)
 
 
 def test_a_decoder_made_bidirectional():
@@ -203,7 +242,7 @@ def test_a_users_own_mask_is_the_whole_rule(boolean):
 
 
 @pytest.mark.parametrize("by_offsets", [False, True], ids=["position_ids", "cu_seq_lens"])
-@pytest.mark.parametrize("name", ["llama", "mistral"])
+@pytest.mark.parametrize("name", MODELS)
 @torch.no_grad()
 def test_packed_sequences_do_not_see_each_other(name, by_offsets):
     eager, ours = pair(MODELS[name]())
@@ -214,8 +253,11 @@ def test_packed_sequences_do_not_see_each_other(name, by_offsets):
         packing |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
         packing |= {"max_length_q": 6, "max_length_k": 6}
     with regard.transformers.record() as calls:
-        actual = ours(ids, **packing).logits
-    assert_close(actual, torch.cat([eager(part).logits for part in ids.split([3, 6], 1)], 1))
+        actual = ours(ids, **packing)[0]
+    if by_offsets or name not in ("gpt-oss", "bert", "modernbert"):
+        assert_close(actual, torch.cat([eager(part)[0] for part in ids.split([3, 6], 1)], 1))
+    else:  # Whether these look for packing in position ids depends on the release.
+        assert_close(actual, eager(ids, **packing)[0])
     assert not masked(calls)
 
 
@@ -229,14 +271,7 @@ def test_each_row_may_be_packed_in_its_own_way():
 def test_sparse_indices_from_a_model_that_reads_its_mask(rows):
     model = build(
         transformers.DeepseekV32ForCausalLM,
-        **SMALL,
-        num_key_value_heads=4,
-        first_k_dense_replace=2,
-        kv_lora_rank=16,
-        q_lora_rank=16,
-        qk_rope_head_dim=8,
-        qk_nope_head_dim=8,
-        v_head_dim=8,
+        **LATENT,
         index_head_dim=16,
         index_n_heads=8,
         index_topk=3,

@@ -66,6 +66,18 @@ def test_whisper_encodes_and_generates_as_eager_does():
     assert not masked(calls)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_t5_translates_a_padded_batch(cache):
+    name = "google-t5/t5-small"
+    texts = ["translate English to German: The house is small.", "translate English to French: Yes"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    inputs = tokenizer(texts, padding=True, return_tensors="pt")
+    models = load(transformers.AutoModelForSeq2SeqLM, name)
+    calls = compare_generation(*models, inputs, 1e-3, cache_implementation=cache)
+    assert {call.backend for call in calls} == {"cpu"}
+
+
 @pytest.fixture(scope="module")
 def gpt2():
     name = "distilbert/distilgpt2"

@@ -1,6 +1,7 @@
 """Qwen vision towers, packed into one call a layer."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -11,19 +12,7 @@ import regard.transformers
 
 from . import qwen
 from .qwen import DEPTH, FAMILIES, GRIDS, TEXT_DEPTH, tower_inputs
-from .support import assert_close, compare_forward, compare_generation, llama, masked, pair
-
-
-def spy_on(name, monkeypatch):
-    """The keywords of each later call to a function of Regard."""
-    calls, function = [], getattr(regard, name)
-
-    def noted(*args, **keywords):
-        calls.append(keywords)
-        return function(*args, **keywords)
-
-    monkeypatch.setattr(regard, name, noted)
-    return calls
+from .support import assert_close, compare_forward, compare_generation, llama, masked, pair, spy_on
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "qwen3-vl-moe"])
@@ -72,9 +61,12 @@ def test_a_tower_is_right_without_packing():
     assert len(compare_forward(eager, ours, tower_inputs(eager), real=...)) == 4 * DEPTH
 
 
-def test_a_copy_uses_its_own_weights_and_can_leave_regard():
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["deepcopy", "pickle"]
+)
+def test_a_copy_uses_its_own_weights_and_can_leave_regard(clone):
     eager, ours = pair(qwen.tower("qwen3-vl"))
-    copied, inputs = copy.deepcopy(ours), tower_inputs(eager)
+    copied, inputs = clone(ours), tower_inputs(eager)
     torch.nn.init.zeros_(ours.blocks[0].attn.qkv.weight)
     assert len(compare_forward(eager, copied, inputs, real=...)) == DEPTH
     copied.set_attn_implementation("sdpa")
@@ -92,6 +84,33 @@ def test_a_whole_model_with_a_backend_for_each_part(name, cache):
     compare_forward(eager, ours, inputs)
     calls = compare_generation(eager, ours, inputs, cache_implementation=cache)
     assert [call.backend for call in calls] == ["reference"] * DEPTH + ["cpu"] * TEXT_DEPTH * 6
+    assert not masked(calls)
+
+
+@pytest.mark.parametrize("padding", ["right", "holes"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_whole_model_with_other_padding(name, padding):
+    eager, ours = pair(qwen.whole_model(name))
+    inputs = qwen.prompts(eager)
+    mask = inputs["attention_mask"]
+    if padding == "right":
+        shift = int(mask[1].sum())
+        for key in ("input_ids", "attention_mask", "mm_token_type_ids"):
+            inputs[key][1] = inputs[key][1].roll(shift)
+    else:
+        mask[0, -2] = 0
+    assert masked(compare_forward(eager, ours, inputs)) == (padding == "holes") * TEXT_DEPTH
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@torch.no_grad()
+def test_a_whole_model_with_packed_prompts(name):
+    eager, ours = pair(qwen.whole_model(name))
+    ids = torch.arange(10, 19)[None]
+    positions = torch.tensor([0, 1, 2, 0, 1, 2, 3, 4, 5]).expand(4, 1, -1)
+    with regard.transformers.record() as calls:
+        actual = ours(ids, position_ids=positions, use_cache=False).logits
+    assert_close(actual, torch.cat([eager(part).logits for part in ids.split([3, 6], 1)], 1))
     assert not masked(calls)
 
 
