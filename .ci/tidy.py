@@ -1,4 +1,4 @@
-"""Run clang-tidy on C++ and CUDA sources: tidy.py BUILD_FOLDER FILE...
+"""Run clang-tidy on C, C++ and CUDA sources: tidy.py BUILD_FOLDER FILE...
 
 Clang reads neither nvcc's flags nor GCC's own headers, so each file's command is made here from
 the build's. CUDA files are checked as the host compiles them, which covers kernel bodies too.
@@ -14,14 +14,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-COMMON_FLAGS = ["-std=c++20", f"-I{ROOT / 'include'}"]
 
 
 def shared_flags(words):
     """The macros, include paths and instruction sets of a compiler's command."""
     flags = []
     for word, following in zip(words, [*words[1:], ""], strict=True):
-        if word in ("-isystem", "-include"):
+        if word in ("-isystem", "-include") and "cmake_pch" not in following:
             flags += [word, following]
         elif word.startswith(("-D", "-I", "-m", "-fopenmp")):
             flags.append(word)
@@ -46,7 +45,8 @@ def write_stand_ins(folder, compiler):
 
 def tidy(job):
     source, flags = job
-    command = ["clang-tidy", "--quiet", str(source), "--", *COMMON_FLAGS, *flags]
+    standard = "-std=c11" if source.suffix == ".c" else "-std=c++20"
+    command = ["clang-tidy", "--quiet", str(source), "--", standard, *flags, f"-I{ROOT}/include"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         print(f"clang-tidy: {source}\n{result.stdout or result.stderr}", flush=True)
@@ -56,7 +56,10 @@ def tidy(job):
 def main(build, *names):
     commands = {}
     for entry in json.loads((Path(build) / "compile_commands.json").read_text()):
-        commands.setdefault(Path(entry["file"]).resolve(), []).append(shlex.split(entry["command"]))
+        source = Path(entry["file"]).resolve()
+        if "later_host" in entry["output"] and source.is_relative_to(ROOT / "src"):
+            continue  # The same code as the library's.
+        commands.setdefault(source, []).append(shlex.split(entry["command"]))
     compiler = os.environ.get("CXX", "c++")
     with_cuda = any(source.suffix == ".cu" for source in commands)
 
