@@ -14,7 +14,10 @@ namespace {
 
 using namespace nb::literals;
 
-constinit Imported record("regard._reports", "Capabilities");
+nb::handle record_type() {
+  static constinit Imported type("regard._reports", "Capabilities");
+  return *type;
+}
 
 template <class Enum>
 nb::object names_of(EnumSet<Enum> set) {
@@ -59,7 +62,7 @@ nb::tuple fields(const Sizes& self) {
 }  // namespace
 
 Capabilities to_capabilities(nb::handle declared) {
-  if (!nb::isinstance(declared, *record))
+  if (!nb::isinstance(declared, record_type()))
     wrong_type("capabilities", declared, "a regard.Capabilities");
   const auto dtype = [](std::string_view name) { return parse_dtype(name); };
   const Capabilities capabilities{
@@ -81,7 +84,7 @@ Capabilities to_capabilities(nb::handle declared) {
 }
 
 nb::object to_python(const Capabilities& declared) {
-  return record(
+  return record_type()(
       "device"_a = to_str(name_of(declared.device)),
       "compute_capabilities"_a = Sizes(declared.compute_capabilities),
       "attn_types"_a = names_of(declared.attn_types), "dtypes"_a = names_of(declared.dtypes),

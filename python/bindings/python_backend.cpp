@@ -35,10 +35,11 @@ class Held {
   nb::handle object_;
 };
 
-/// An error's own words if it is a `Declined`, and its type too if not. An interrupt goes on.
+/// An error's own words if it is a `Declined`, and its type too if not. Call it only
+/// while the error is being handled: an interrupt is thrown on.
 std::string words_of(const nb::python_error& error) {
   static constinit Imported explain("regard._backend", "explain");
-  if (!error.matches(PyExc_Exception)) throw error;
+  if (!error.matches(PyExc_Exception)) throw;
   return nb::cast<std::string>(explain(error.value()));
 }
 

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from rich.console import Console
 
 import regard
-from regard._cli import backends, bench, explain, tune
+from regard._cli import backends, bench, check, explain, tune
 
 USAGE_ERROR = 2  # As argparse has it.
 INTERRUPTED = 130
 COMMANDS = {
     "backends": backends,
     "bench": bench,
+    "check": check,
     "explain": explain,
     "tune": tune,
 }

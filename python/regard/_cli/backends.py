@@ -11,6 +11,8 @@ from rich.table import Column, Table
 import regard
 from regard import _core
 
+_MOST_COLUMNS = 4
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add nothing: the command has no arguments of its own."""
@@ -25,19 +27,23 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
         print(json.dumps({"backends": declared, "platforms": platforms, "built_with_cuda": cuda}))
         return 0
 
-    console.print(_table(declared))
+    for device in dict.fromkeys(one["device"] for one in declared.values()):
+        names = [name for name, one in declared.items() if one["device"] == device]
+        for first in range(0, len(names), _MOST_COLUMNS):
+            shown = names[first : first + _MOST_COLUMNS]
+            console.print(_table({name: declared[name] for name in shown}))
     for name, product in platforms.items():
         console.print(f"Platform {name}: {product}")
     if not _core.built_with_cuda():
         console.print("This build is CPU-only. For the GPU backends, install with nvcc on PATH.")
-    elif len(platforms) == 1:
+    elif "cuda:0" not in platforms:
         console.print("This build has the GPU backends, but found no GPU.")
     return 0
 
 
 def _plain(capabilities: regard.Capabilities) -> dict[str, str | list[str]]:
     fields = {f.name: getattr(capabilities, f.name) for f in dataclasses.fields(capabilities)}
-    if capabilities.device == "cpu":
+    if capabilities.device != "cuda":
         del fields["compute_capabilities"]
     return {
         name: sorted(value) if isinstance(value, frozenset) else str(value)
@@ -50,7 +56,9 @@ def _table(declared: dict[str, dict[str, str | list[str]]]) -> Table:
     columns = (Column(name, min_width=len(name)) for name in declared)
     table = Table(Column(no_wrap=True), *columns, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
     for field in dataclasses.fields(regard.Capabilities):
-        values = [backend.get(field.name, "-") for backend in declared.values()]
+        values = [backend[field.name] for backend in declared.values() if field.name in backend]
+        if not any(values):
+            continue
         if isinstance(values[0], str):
             table.add_row(field.name, *map(str, values))
             continue

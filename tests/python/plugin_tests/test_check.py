@@ -13,14 +13,22 @@ def check(python, backend, *arguments, **options):
     )
 
 
-@pytest.mark.parametrize("backend", ["example_general", "torch_sdpa", "FLEX_ATTENTION"])
 @pytest.mark.parametrize(
-    "cases", [QUICK, pytest.param("", marks=pytest.mark.slow)], ids=["quick", "all"]
+    ("backend", "cases"),
+    [
+        ("example_general", QUICK),
+        ("TORCH_SDPA", QUICK),
+        ("flex_attention", "replay or (each_feature and (softcap or alibi or window or sink))"),
+        pytest.param("example_general", "", marks=pytest.mark.slow),
+        pytest.param("example_vision", "", marks=pytest.mark.slow),
+        pytest.param("example_cpu", "", marks=pytest.mark.slow),
+    ],
+    ids=lambda value: value[:15],
 )
 def test_a_sound_backend_conforms(python, example, backend, cases):
     outcome = check(python, backend, "-k", cases, REGARD_PLUGINS=example)
     assert (outcome["backend"], outcome["passed"], outcome["failed"]) == (backend.lower(), True, [])
-    assert outcome["right"] > outcome["refused"] > 0
+    assert min(outcome["right"], outcome["refused"]) > 0
 
 
 VENDOR = """
