@@ -22,6 +22,7 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 # Best first, each with the flags that it needs beyond those of the next.
 ISAS = {
+    "amx_bf16": {"amx_tile", "amx_bf16"},
     "avx512_bf16": {"avx512_bf16"},
     "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl"},
     "avx2": {"avx2", "fma", "f16c"},
@@ -45,7 +46,12 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=ISAS)
+OPT_IN = "amx_bf16"
+
+
+@pytest.fixture(
+    params=[pytest.param(name, marks=[pytest.mark.slow] * (name == OPT_IN)) for name in ISAS]
+)
 def isa(request, monkeypatch):
     if request.param not in present_isas():
         pytest.skip(f"this processor lacks {request.param}")
@@ -69,7 +75,8 @@ def description():
 
 def test_the_best_instruction_set_is_the_default(monkeypatch):
     monkeypatch.delenv("REGARD_CPU_ISA", raising=False)
-    assert description().startswith(f"{present_isas()[0]},")
+    best = next(name for name in present_isas() if name != OPT_IN)
+    assert description().startswith(f"{best},")
 
 
 def test_a_forced_instruction_set_is_used(isa):

@@ -1,6 +1,7 @@
 #include "backends/cpu/isa.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <vector>
 
@@ -8,19 +9,36 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 namespace regard::cpu {
 namespace {
 
 #ifdef __x86_64__
-/// Older versions of Clang cannot ask `__builtin_cpu_supports` about it.
-bool has_f16c() {
-  unsigned eax = 0;
-  unsigned ebx = 0;
-  unsigned ecx = 0;
-  unsigned edx = 0;
-  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
+/// EAX, EBX, ECX and EDX. Older compilers' `__builtin_cpu_supports` knows neither F16C nor AMX.
+std::array<unsigned, 4> cpuid(unsigned leaf) {
+  std::array<unsigned, 4> words{};
+  auto& [eax, ebx, ecx, edx] = words;
+  __get_cpuid_count(leaf, 0, &eax, &ebx, &ecx, &edx);
+  return words;
+}
+
+bool has_f16c() { return (cpuid(1)[2] & bit_F16C) != 0; }
+
+bool has_amx() {
+  constexpr unsigned kTilesAndBfloat16 = 1U << 24 | 1U << 22;
+  return (cpuid(7)[3] & kTilesAndBfloat16) == kTilesAndBfloat16;
+}
+
+/// Linux lets a process use the tiles only once it has asked, which enlarges its signal frames.
+void ask_for_amx() {
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  if (syscall(SYS_arch_prctl, kRequestPermission, kTileData) != 0) {
+    fail("REGARD_CPU_ISA is 'amx_bf16', but the system does not let this process use AMX");
+  }
 }
 #endif
 
@@ -34,7 +52,9 @@ std::vector<Isa> compiled_isas() {
                           __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16");
-  isas = {{"avx512_bf16", &avx512_bf16::kKernels, has_bf16},
+  // AMX has been checked only against a model of its instructions.
+  isas = {{"amx_bf16", &amx_bf16::kKernels, has_bf16 && has_amx(), ask_for_amx},
+          {"avx512_bf16", &avx512_bf16::kKernels, has_bf16},
           {"avx512", &avx512::kKernels, has_avx512},
           {"avx2", &avx2::kKernels, has_avx2}};
 #endif
@@ -47,10 +67,16 @@ std::vector<Isa> compiled_isas() {
 const Isa& choose_isa() {
   static const std::vector<Isa> isas = compiled_isas();
   const char* forced = std::getenv("REGARD_CPU_ISA");  // NOLINT(concurrency-mt-unsafe)
-  if (forced == nullptr || *forced == '\0') return *std::ranges::find_if(isas, &Isa::supported);
+  if (forced == nullptr || *forced == '\0') {
+    return *std::ranges::find_if(
+        isas, [](const Isa& isa) { return isa.supported && isa.opt_in == nullptr; });
+  }
 
   const auto named = std::ranges::find(isas, std::string_view(forced), &Isa::name);
-  if (named != isas.end() && named->supported) return *named;
+  if (named != isas.end() && named->supported) {
+    if (named->opt_in != nullptr) named->opt_in();
+    return *named;
+  }
   std::vector<std::string_view> offered;
   for (const Isa& isa : isas) {
     if (isa.supported) offered.push_back(isa.name);

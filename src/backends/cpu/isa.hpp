@@ -21,6 +21,7 @@ struct Isa {
   std::string_view name;
   const Kernels* kernels;
   bool supported;
+  void (*opt_in)() = nullptr;  // Set for one that is used only if it is named, and called then.
 };
 
 /// The one that REGARD_CPU_ISA names, else the best that this processor has.
@@ -37,6 +38,9 @@ namespace avx512 {
 extern const Kernels kKernels;
 }
 namespace avx512_bf16 {
+extern const Kernels kKernels;
+}
+namespace amx_bf16 {
 extern const Kernels kKernels;
 }
 

@@ -34,7 +34,7 @@ Scratch::Scratch(const Request& request, Arena& arena) {
   running = arena.take<float>(capacity * value_pitch);
   earlier = arena.take<float>(capacity * value_pitch);
   keys = arena.take<float>(kTileKeys * key_pitch);
-  values = arena.take<float>(kTileKeys * value_pitch);
+  values = arena.take<float>(kValueLines * value_pitch);
   scores = arena.take<float>(kWidestPanel * score_pitch);
   bias = arena.take<float>(kWidestPanel * score_pitch);
   staging = arena.take<float>(kWidestPanel * std::max(key_pitch, value_pitch));

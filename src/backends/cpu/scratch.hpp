@@ -29,6 +29,9 @@ class Arena {
   std::size_t used_ = 0;
 };
 
+/// Lines of a packed tile of values. AMX keeps two half-size copies, one with a margin.
+inline constexpr int kValueLines = kTileKeys + kWidestVector;
+
 /// The most rows that a task may hold, over all its KV heads: a multiple of `kWidestPanel`.
 int task_capacity(const Request& request);
 

@@ -6,7 +6,7 @@
 
 namespace regard::cpu::REGARD_ISA {
 
-struct PairProducts {
+struct PairProducts : InRegisters<PairProducts> {
   static constexpr int kDepth = 2;
 
   static bool serves(const Config& config) { return config.kv_cache_dtype == DType::bfloat16; }

@@ -13,32 +13,6 @@
 
 namespace regard::cpu::REGARD_ISA {
 
-/// Products of float32 words. Another instruction supplies these members for its own packing.
-struct FloatProducts {
-  /// Terms of a sum that one 32-bit word holds.
-  static constexpr int kDepth = 1;
-
-  static bool serves(const Config& /*config*/) { return true; }
-
-  /// Packs queries or keys as `[row][word]`.
-  static void pack_rows(const Rows& rows, int first, int count, float* to, std::ptrdiff_t pitch) {
-    read_rows(rows, first, count, to, pitch);
-  }
-
-  /// Packs values as `[word][channel]`.
-  static void pack_values(const Rows& rows, float* to, std::ptrdiff_t pitch) {
-    read_rows(rows, 0, rows.count, to, pitch);
-  }
-
-  /// Packs `weights[key][row]` in place.
-  static void pack_weights(float* /*weights*/, int /*keys*/, int /*rows*/) {}
-
-  static Floats accumulate(Floats sum, Floats a, Floats b) { return multiply_add(a, b, sum); }
-
-  /// `a`, with zero for each term whose weight is zero.
-  static Floats where_weighted(Floats a, Floats weights) { return weights == 0 ? Floats{} : a; }
-};
-
 /// Lines of the result that stay in registers, at two vectors a line.
 inline constexpr int kBlockLines = kRegisters == 32 ? 8 : 6;
 
@@ -110,5 +84,76 @@ template <class Products, int kWidth, int kLines, bool kSkipUnweighted = false>
     store(sum, multiply_add(load(sum), rescale[i % kWidth], block[i / kWidth][i % kWidth]));
   }
 }
+
+/// What a panel needs for its scores on `count` packed keys, of `words` words each.
+struct PanelKeys {
+  const float* keys;
+  std::ptrdiff_t pitch;
+  int count;
+  const float* queries;
+  int words;
+};
+
+/// The keys from `first` on, of a tile's packed values, that a panel has weights for.
+struct PanelValues {
+  const float* values;
+  std::ptrdiff_t pitch;
+  int first;
+  int count;
+  int size;
+  bool hides_keys;
+};
+
+/// Both products for a panel `kWidth` vectors wide, a block of registers at a time.
+template <class Products>
+struct InRegisters {
+  template <int kWidth>
+  static void score(const PanelKeys& panel, float scale, float* scores, Prefetcher& prefetcher) {
+    for_each_block<kBlockLines>(panel.count, [&](auto lines, int key) {
+      prefetcher.step();
+      score_block<Products, kWidth, lines()>(panel.keys + key * panel.pitch, panel.pitch,
+                                             panel.queries, panel.words, scale,
+                                             scores + key * kWidth * kLanes);
+    });
+  }
+
+  template <int kWidth>
+  static void add_values(const PanelValues& panel, const float* weights, const Floats* rescale,
+                         float* sums, Prefetcher& prefetcher) {
+    const float* const values = panel.values + panel.first / Products::kDepth * panel.pitch;
+    for_each_block<kBlockLines>(panel.size, [&](auto lines, int channel) {
+      prefetcher.step();
+      value_block<Products, kWidth, lines()>(values + channel, panel.pitch, weights,
+                                             panel.count / Products::kDepth, rescale,
+                                             panel.hides_keys, sums + channel * kWidth * kLanes);
+    });
+  }
+};
+
+/// Products of float32 words. Another instruction supplies these members for its own packing.
+struct FloatProducts : InRegisters<FloatProducts> {
+  /// Terms of a sum that one 32-bit word holds.
+  static constexpr int kDepth = 1;
+
+  static bool serves(const Config& /*config*/) { return true; }
+
+  /// Packs queries or keys as `[row][word]`.
+  static void pack_rows(const Rows& rows, int first, int count, float* to, std::ptrdiff_t pitch) {
+    read_rows(rows, first, count, to, pitch);
+  }
+
+  /// Packs values as `[word][channel]`.
+  static void pack_values(const Rows& rows, float* to, std::ptrdiff_t pitch) {
+    read_rows(rows, 0, rows.count, to, pitch);
+  }
+
+  /// Packs `weights[key][row]` in place.
+  static void pack_weights(float* /*weights*/, int /*keys*/, int /*rows*/) {}
+
+  static Floats accumulate(Floats sum, Floats a, Floats b) { return multiply_add(a, b, sum); }
+
+  /// `a`, with zero for each term whose weight is zero.
+  static Floats where_weighted(Floats a, Floats weights) { return weights == 0 ? Floats{} : a; }
+};
 
 }  // namespace regard::cpu::REGARD_ISA

@@ -76,8 +76,8 @@ class Prefetcher {
     pace_ = std::max(kLeastPace, divide_up(waiting_, std::max(steps, 1)));
   }
 
-  void step() {
-    if (waiting_ != 0) fetch(std::min(pace_, waiting_));
+  void step(int steps = 1) {
+    if (waiting_ != 0) fetch(std::min(steps * pace_, waiting_));
   }
 
   void finish() {

@@ -113,7 +113,7 @@ class Tiled {
       if (bias == Bias::all_hidden) continue;
       if (!std::exchange(packed, true)) {
         Products::pack_rows(tile.keys(kv_head_), 0, tile.count(), scratch_.keys, key_pitch_);
-        Products::pack_values(tile.values(kv_head_), scratch_.values, value_pitch_);
+        products_.pack_values(tile.values(kv_head_), scratch_.values, value_pitch_);
       }
       const auto first = static_cast<int>(slots.begin - tile.slots.begin);
       const auto count = static_cast<int>(slots.size());
@@ -130,14 +130,9 @@ class Tiled {
   void add_keys(int p, int first, int count, bool biased) {
     constexpr int kRows = kWidth * kLanes;
     float* const scores = scratch_.scores;
-    const float* const keys = scratch_.keys + first * key_pitch_;
-    const float* const values = scratch_.values + first / kDepth * value_pitch_;
-
-    for_each_block<kBlockLines>(count, [&](auto lines, int key) {
-      prefetcher_.step();
-      score_block<Products, kWidth, lines()>(keys + key * key_pitch_, key_pitch_, queries(p),
-                                             key_words_, scale_, scores + key * kRows);
-    });
+    const PanelKeys keys{scratch_.keys + first * key_pitch_, key_pitch_, count, queries(p),
+                         key_words_};
+    products_.template score<kWidth>(keys, scale_, scores, prefetcher_);
     if (walk_.call.config.has_softcap) {
       soften(scores, count * kRows, static_cast<float>(walk_.call.batch.softcap));
     }
@@ -151,11 +146,8 @@ class Tiled {
     Floats rescale[kWidth];
     weigh_columns(scores, count, largest(p), weight(p), rescale);
     Products::pack_weights(scores, count, kRows);
-    for_each_block<kBlockLines>(value_size_, [&](auto lines, int channel) {
-      prefetcher_.step();
-      value_block<Products, kWidth, lines()>(values + channel, value_pitch_, scores, count / kDepth,
-                                             rescale, biased, sums(p) + channel * kRows);
-    });
+    const PanelValues values{scratch_.values, value_pitch_, first, count, value_size_, biased};
+    products_.template add_values<kWidth>(values, scores, rescale, sums(p), prefetcher_);
   }
 
   const Walk& walk_;
@@ -169,6 +161,7 @@ class Tiled {
   int panel_count_;
   Panel panels_[kMostTaskRows / kPanelRows];
   Prefetcher prefetcher_;
+  Products products_;
 };
 
 }  // namespace regard::cpu::REGARD_ISA
