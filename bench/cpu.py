@@ -1,6 +1,6 @@
 """Times the cpu backend beside PyTorch's scaled_dot_product_attention.
 
-    python bench/cpu.py [--only NAME ...] [--neighbours] [--dtypes float32 bfloat16]
+    python bench/cpu.py [--only NAME ...] [--neighbours] [--dtypes float32 bfloat16] [--scale N]
 
 The two take turns and each keeps its best time, so that other load on the machine favours neither.
 Each gets the layout that it documents: [batch, tokens, heads, size] for Regard, with heads before
@@ -8,9 +8,13 @@ tokens for PyTorch. Regard plans within each timed call, and is first checked ag
 """
 
 import argparse
+import ctypes
 import dataclasses
 import math
+import subprocess
+import tempfile
 import time
+from pathlib import Path
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -33,7 +37,6 @@ class Row:
     causal: bool = False
     block_size: int | None = None  # Regard's keys are paged; PyTorch's stay dense.
     shortest: int | None = None  # Lengths run evenly from this to `keys`; PyTorch gets a mask.
-    targets: tuple[float, float] | None = None  # × PyTorch in float32 and bfloat16.
 
     @property
     def lengths(self):
@@ -53,13 +56,22 @@ class Row:
         return 2 * self.size * (queries * self.heads + int(self.lengths.sum()) * self.kv_heads)
 
 
+# × PyTorch in float32 and bfloat16, by a row's name or else by its first word.
+TARGETS = {
+    "vision": (1.1, 1.1),
+    "bert": (1.3, 1.3),
+    "bert-padded": (2, 2),
+    "prefill": (1.3, 1.3),
+    "decode": (2, 5),
+}
+
 ROWS = [
-    Row("vision", 1, 16, 16, 72, 1024, 1024, targets=(1.1, 1.1)),
-    Row("bert", 16, 12, 12, 64, 128, 128, targets=(1.3, 1.3)),
-    Row("prefill", 1, 32, 8, 128, 1024, 1024, causal=True, targets=(1.3, 1.3)),
-    Row("decode", 4, 32, 8, 128, 1, 4096, targets=(2, 5)),
+    Row("vision", 1, 16, 16, 72, 1024, 1024),
+    Row("bert", 16, 12, 12, 64, 128, 128),
+    Row("prefill", 1, 32, 8, 128, 1024, 1024, causal=True),
+    Row("decode", 4, 32, 8, 128, 1, 4096),
     Row("decode-paged", 4, 32, 8, 128, 1, 4096, block_size=16),
-    Row("bert-padded", 8, 12, 12, 64, 512, 512, shortest=16, targets=(2, 2)),
+    Row("bert-padded", 8, 12, 12, 64, 512, 512, shortest=16),
 ]
 
 NEIGHBOURS = [
@@ -124,7 +136,7 @@ def best_times(calls, seconds):
     return best
 
 
-def measure(row, dtype_name, seconds):
+def measure(row, dtype_name, seconds, peaks):
     dtype = getattr(torch, dtype_name)
     arrays, options, pytorch = make_calls(row, dtype)
 
@@ -135,22 +147,47 @@ def measure(row, dtype_name, seconds):
     if not error < TOLERANCES[dtype_name]:
         raise SystemExit(f"{row.name} in {dtype_name} is wrong: its relative error is {error:.1e}")
     own, theirs = best_times([ours, pytorch], seconds)
-    target = dict(zip(("float32", "bfloat16"), row.targets or (), strict=False)).get(dtype_name, "")
+    targets = TARGETS.get(row.name) or TARGETS[row.name.partition("-")[0]]
+    target = dict(zip(("float32", "bfloat16"), targets, strict=True)).get(dtype_name, "")
+    rates = row.operations / own, row.elements * dtype.itemsize / own
+    shares = (
+        f"{rate / 1e9:.0f} ({rate / peak:.0%})" for rate, peak in zip(rates, peaks, strict=True)
+    )
     return (
         f"| {row.name} | {dtype_name} | {1e3 * theirs:.2f} | {1e3 * own:.2f} | {theirs / own:.2f} "
-        f"| {target} | {row.operations / own / 1e9:.0f} "
-        f"| {row.elements * dtype.itemsize / own / 1e9:.1f} | {error:.1e} |"
+        f"| {target} | {' | '.join(shares)} |"
     )
 
 
-def machine_rates(seconds):
-    """What PyTorch reaches in a large float32 product and in a large sum, for scale."""
-    square, long = torch.randn(2048, 2048), torch.ones(1 << 26)
-    product, read = best_times([lambda: square @ square, long.sum], seconds)
-    return (
-        f"Its float32 product reaches {2 * len(square) ** 3 / product / 1e9:.0f} GFLOP/s, "
-        f"and its sum reads {long.nbytes / read / 1e9:.1f} GB/s."
-    )
+def machine_peaks(seconds):
+    """Float32 operations a second in registers, and bytes a second from memory."""
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+        source, library = Path(__file__).with_name("cpu_peak.c"), Path(folder, "peak.so")
+        subprocess.run(["cc", *flags, source, "-o", library], check=True)
+        peak = ctypes.CDLL(str(library))
+    peak.multiply_adds.restype = ctypes.c_double
+    memory = torch.ones(1 << 28)
+
+    def compute():
+        return peak.multiply_adds(ctypes.c_long(1 << 22), ctypes.c_float(0.5))
+
+    def read():
+        peak.read_memory(ctypes.c_void_p(memory.data_ptr()), ctypes.c_long(memory.nbytes))
+
+    computing, reading = best_times([compute, read], seconds)
+    return compute() / computing, memory.nbytes / reading
+
+
+def thread_gain(seconds):
+    """How many times as fast the prefill row is on all threads as on one."""
+    row = next(row for row in ROWS if row.name == "prefill")
+    arrays, options, _ = make_calls(row, torch.float32)
+    times = []
+    for threads in (1, torch.get_num_threads()):
+        torch.set_num_threads(threads)
+        times += best_times([lambda: regard.attention(*arrays, backend="cpu", **options)], seconds)
+    return times[0] / times[1]
 
 
 def main():
@@ -160,6 +197,7 @@ def main():
     parser.add_argument("--neighbours", action="store_true", help="add other lengths and sizes")
     parser.add_argument("--dtypes", nargs="+", choices=TOLERANCES, default=["float32", "bfloat16"])
     parser.add_argument("--seconds", type=float, default=2, help="spent timing each line")
+    parser.add_argument("--scale", type=int, default=1, help="multiply each batch, for more cores")
     arguments = parser.parse_args()
     rows = ROWS + NEIGHBOURS if arguments.neighbours or arguments.only else ROWS
 
@@ -167,13 +205,16 @@ def main():
     probe = torch.zeros(1, 1, 1)
     print(f"Regard: {regard.plan(probe, probe, probe, backend='cpu').description}.")
     print(f"PyTorch {torch.__version__}: {torch.backends.cpu.get_cpu_capability()}.")
-    print(machine_rates(arguments.seconds), end="\n\n")
-    print("| Row | dtype | PyTorch ms | Regard ms | × PyTorch | Target | GFLOP/s | GB/s | Error |")
-    print("| --- | --- |" + " --: |" * 7)
+    peaks = machine_peaks(arguments.seconds)
+    print(f"Peaks: {peaks[0] / 1e9:.0f} GFLOP/s in float32; {peaks[1] / 1e9:.1f} GB/s from memory.")
+    print(f"Prefill is {thread_gain(arguments.seconds):.2f}× as fast as on one thread.", end="\n\n")
+    print("| Row | dtype | PyTorch ms | Regard ms | × PyTorch | Target | GFLOP/s | GB/s |")
+    print("| --- | --- |" + " --: |" * 6)
     for row in rows:
         if not arguments.only or row.name in arguments.only:
             for dtype_name in arguments.dtypes:
-                print(measure(row, dtype_name, arguments.seconds), flush=True)
+                scaled = dataclasses.replace(row, batch=row.batch * arguments.scale)
+                print(measure(scaled, dtype_name, arguments.seconds, peaks), flush=True)
 
 
 if __name__ == "__main__":

@@ -100,8 +100,8 @@ std::filesystem::path to_path(std::string_view name, nb::handle value) {
 }
 
 nb::str to_str(std::string_view text) {
-  return nb::steal<nb::str>(
-      PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
+  const nb::bytes bytes(text.data(), text.size());
+  return nb::steal<nb::str>(PyUnicode_FromEncodedObject(bytes.ptr(), "utf-8", "backslashreplace"));
 }
 
 nb::handle Imported::operator*() {

@@ -12,8 +12,14 @@ add_test(NAME example_builds_against_the_installed_package
 
 add_subdirectory(abi)
 
-find_package(GTest)
-if(NOT GTest_FOUND)
+set(REGARD_GTEST_SOURCE "" CACHE PATH "GoogleTest's sources, for a target that has no library of it")
+if(REGARD_GTEST_SOURCE)
+  set(INSTALL_GTEST OFF)
+  add_subdirectory(${REGARD_GTEST_SOURCE} googletest EXCLUDE_FROM_ALL)
+else()
+  find_package(GTest)
+endif()
+if(NOT TARGET GTest::gtest_main)
   set(why "GoogleTest was not found; install it (libgtest-dev on Debian) or set GTest_ROOT")
   message(WARNING "The C++ unit tests are skipped: ${why}.")
   add_test(NAME unit_tests_need_googletest COMMAND ${CMAKE_COMMAND} -E echo "${why}")
@@ -26,4 +32,5 @@ add_executable(regard_tests ${sources})
 target_link_libraries(regard_tests PRIVATE regard regard_internal GTest::gtest_main)
 
 include(GoogleTest)
-gtest_discover_tests(regard_tests DISCOVERY_MODE PRE_TEST)
+gtest_discover_tests(regard_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+  PROPERTIES LABELS unit)
