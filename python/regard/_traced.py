@@ -1,4 +1,7 @@
-"""Turns a public call that PyTorch is tracing into a call of its operator."""
+"""Turns a public call that PyTorch is tracing into a call of its operator.
+
+The compiler of PyTorch 2.6 follows this code too, and takes no union of types in `isinstance`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +26,7 @@ def _tensor(name: str, array: Any) -> Tensor:
 
 def _tensor_or_list(name: str, array: Any, like: Tensor) -> Tensor:
     """A list gets the dtype that it has in an eager call."""
-    if not isinstance(array, list | tuple):
+    if not isinstance(array, (list, tuple)):
         return _tensor(name, array)
     tensor = torch.tensor(array, device=like.device)
     if name in _PER_HEAD or (name == "mask" and tensor.is_floating_point()):
@@ -34,12 +37,12 @@ def _tensor_or_list(name: str, array: Any, like: Tensor) -> Tensor:
 def _arguments(options: dict[str, Any], like: Tensor) -> dict[str, Any]:
     arguments: dict[str, Any] = {}
     for name, value in options.items():
-        if name not in ATTENTION_OPTIONS or name in _TENSOR_NAMES.values():
+        if name not in ATTENTION_OPTIONS or name in ("k_scales", "v_scales"):
             raise TypeError(f"unknown option '{name}'; see regard.Options")
         if value is None:
             continue
         kind = ATTENTION_OPTIONS[name]
-        is_array = isinstance(value, Tensor | np.ndarray | list | tuple)
+        is_array = isinstance(value, (Tensor, np.ndarray, list, tuple))
         if kind == "Tensor" or (name in _TENSOR_NAMES and is_array):
             arguments[_TENSOR_NAMES.get(name, name)] = _tensor_or_list(name, value, like)
         elif kind == "SymInt" and isinstance(value, Tensor):

@@ -363,13 +363,20 @@ def test_eager_calls_skip_the_dispatcher():
     assert len(operators(make_fx(decoder_step)(*step_inputs(5)))) == 6
 
 
-def test_torch_is_imported_by_the_caller_and_compiling_may_come_first():
+def test_torch_is_not_imported_for_numpy_arrays():
     program = """
 import sys, numpy, regard
 x = numpy.ones((3, 1, 4), "f4")
 regard.merge([regard.attention(x, x, x)], [x[..., 0]])
 assert "torch" not in sys.modules
-import torch
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.slow
+def test_the_first_call_may_be_a_compiled_one():
+    program = """
+import regard, torch
 x = torch.ones(3, 1, 4)
 attend = torch.compile(lambda x: regard.attention(x, x, x), fullgraph=True, backend="eager")
 attend(x)

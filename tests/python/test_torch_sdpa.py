@@ -130,6 +130,13 @@ def test_backward_raises():
         out.sum().backward()
 
 
+def test_compiled():
+    torch.compiler.reset()
+    compiled = torch.compile(sdpa, fullgraph=True, backend="aot_eager")
+    assert_close(compiled(*qkv(), is_causal=True), original(*qkv(), is_causal=True))
+
+
+@pytest.mark.slow
 def test_one_compiled_graph_serves_every_length():
     torch.compiler.reset()
     compiled = torch.compile(sdpa, fullgraph=True, dynamic=True, backend="aot_eager")

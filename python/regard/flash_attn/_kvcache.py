@@ -169,7 +169,7 @@ def _check_new_tokens(
 
 
 def _cached_ends(q: Tensor, cache_seqlens: int | Tensor, room: int) -> Tensor:
-    if isinstance(cache_seqlens, int | torch.SymInt):
+    if isinstance(cache_seqlens, (int, torch.SymInt)):
         cache_seqlens = q.new_full(q.shape[:1], cache_seqlens, dtype=torch.int64)
     check_indices("cache_seqlens", cache_seqlens, (q.shape[0],), q)
     _check_range("cache_seqlens", cache_seqlens, room, "the cache's capacity less the new tokens")
