@@ -5,6 +5,7 @@ REGARD_WERROR ?= OFF
 
 BIN := $(CURDIR)/.venv/bin
 BUILD := build/python
+VLLM := $(CURDIR)/build/vllm
 DEV_EXTRAS := [test,lint]
 export PATH := $(BIN):$(PATH)
 
@@ -18,7 +19,7 @@ install_package = $(PIP) install --quiet --no-build-isolation -Cbuild-dir=$(BUIL
 	-Ccmake.define.REGARD_CUDA=$(REGARD_CUDA) -Ccmake.define.REGARD_WERROR=$(REGARD_WERROR) \
 	-Ccmake.define.REGARD_TESTS=$(2) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON '.$(1)'
 
-.PHONY: demo install install-dev test lint format clean
+.PHONY: demo install install-dev test test-vllm lint format clean
 .NOTPARALLEL:
 
 demo: install
@@ -36,6 +37,15 @@ install-dev: .venv/ready | .venv/gtest
 test: install-dev
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 	$(BIN)/python -m pytest
+
+# vLLM pins its own PyTorch, so it has its own environment, and Regard goes there as a wheel.
+test-vllm: .venv/ready
+	$(MAKE) -f tests/vllm/environment.mk PYTHON=$(BIN)/python ROOT=$(VLLM)
+	rm -rf $(VLLM)/wheel
+	$(PIP) wheel --quiet --no-build-isolation --no-deps --wheel-dir $(VLLM)/wheel \
+	  -Cbuild-dir=$(VLLM)/regard -Ccmake.define.REGARD_CUDA=OFF .
+	$(VLLM)/venv/bin/python -m pip install --quiet --force-reinstall --no-deps $(VLLM)/wheel/*.whl
+	$(VLLM)/venv/bin/python -m pytest tests/vllm
 
 lint: install-dev
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)

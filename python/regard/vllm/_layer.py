@@ -63,14 +63,13 @@ class RegardAttention(AttentionImpl):
         )
 
         dtype = torch.get_default_dtype()  # The model's, while vLLM builds it.
-        named_cache = self.has_cache and kv_cache_dtype != "auto"
         check_and_report(
             regard.Config(
                 head_size=head_size,
                 num_heads=num_heads,
                 num_kv_heads=num_kv_heads,
                 dtype=dtype,
-                kv_cache_dtype=self.fp8_dtype or (kv_cache_dtype if named_cache else dtype),
+                kv_cache_dtype=self.fp8_dtype or dtype,
                 attn_type=self.attn_type,
                 has_sink=sinks is not None,
                 has_window=self.window is not None,

@@ -1,0 +1,26 @@
+import os
+
+import pytest
+import transformers
+from random_models import TEXT, save
+
+# vLLM reads its environment when it is imported, which no test has done yet.
+os.environ.update(
+    VLLM_TARGET_DEVICE="cpu",
+    VLLM_CPU_OMP_THREADS_BIND="nobind",
+    # No reports of use, and no socket but on loopback.
+    VLLM_NO_USAGE_STATS="1",
+    DO_NOT_TRACK="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+)
+for name in ("REGARD_VLLM", "VLLM_PLUGINS"):
+    os.environ.pop(name, None)
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    save(folder, transformers.LlamaForCausalLM, transformers.LlamaConfig(**TEXT))
+    return folder
