@@ -10,7 +10,8 @@ DEV_EXTRAS := [test,lint]
 export PATH := $(BIN):$(PATH)
 
 PIP := $(BIN)/python -m pip --disable-pip-version-check
-CXX_SOURCES = $(shell find examples include python src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+CXX_SOURCES = $(shell find bench examples include python src tests \
+	-name '*.[ch]pp' -o -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 
 # Without isolation the build folder stays valid, so all targets share one compile of the library.
 # The arguments are the extras, and whether to build the C++ tests.
@@ -52,7 +53,7 @@ lint: install-dev
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	@$(BIN)/python .ci/tidy.py $(BUILD) $(filter %.cpp %.cu,$(CXX_SOURCES))
+	@$(BIN)/python .ci/tidy.py $(BUILD) $(filter %.c %.cpp %.cu,$(CXX_SOURCES))
 
 format: install-dev
 	@$(BIN)/clang-format -i $(CXX_SOURCES)

@@ -23,10 +23,11 @@ def run_json(capsys, *arguments):
 def test_backends_shows_the_declarations(capsys):
     assert main(["backends"]) == 0
     text = capsys.readouterr().out
-    rows = {words[0]: words[1:] for words in map(str.split, text.splitlines()) if words}
-    declared = regard.backends().values()
+    lines = [line.split() for line in text.splitlines()]
+    declared = [*regard.backends("cuda:sm90").values(), *regard.backends("cpu").values()]
     for feature in regard.backends()["reference"].features:
-        assert rows[feature] == ["yes" if feature in one.features else "-" for one in declared]
+        cells = [cell for words in lines if words[:1] == [feature] for cell in words[1:]]
+        assert cells == ["yes" if feature in one.features else "-" for one in declared]
     assert "Platform cpu" in text
     assert ("CPU-only" in text) != _core.built_with_cuda()
 

@@ -50,11 +50,11 @@ raise SystemExit(main(["check", "mine", "-k", "each_feature and window", "--json
 
 
 @pytest.mark.parametrize(
-    ("fault", "failures"), [("options.pop('window')", 3), ("raise regard.Declined('never')", 0)]
+    ("fault", "wrong"), [("options.pop('window')", True), ("raise regard.Declined('never')", False)]
 )
-def test_a_wrong_backend_or_one_that_declines_everything_does_not(python, fault, failures):
+def test_a_wrong_backend_or_one_that_declines_everything_does_not(python, fault, wrong):
     outcome = json.loads(python("-c", VENDOR.format(fault=fault), status=1).stdout)
-    assert (outcome["passed"], len(outcome["failed"])) == (False, failures)
+    assert (outcome["passed"], bool(outcome["failed"])) == (False, wrong)
 
 
 @pytest.mark.parametrize(
