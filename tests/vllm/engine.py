@@ -26,7 +26,7 @@ DEFAULTS = {
     "max_num_seqs": 8,
     "worker_extension_cls": "engine.Probe",
 }
-GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True, "logprobs": 0}
+GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True, "logprobs": 5}
 
 
 @dataclasses.dataclass
@@ -56,15 +56,12 @@ class Run:
 
     @property
     def logprobs(self):
-        """Those of the tokens chosen, for all requests in a row."""
-        answers = [output.outputs[0] for output in self.outputs]
-        return np.array(
-            [
-                step[token].logprob
-                for answer in answers
-                for token, step in zip(answer.token_ids, answer.logprobs, strict=True)
-            ]
-        )
+        """The five best at each step, for all requests in a row.
+
+        The best alone would tell little: with tied random embeddings it is near 0 in any case.
+        """
+        steps = [step for output in self.outputs for step in output.outputs[0].logprobs]
+        return np.array([sorted(token.logprob for token in step.values())[::-1] for step in steps])
 
     @property
     def prompt_logprobs(self):

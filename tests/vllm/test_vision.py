@@ -157,8 +157,8 @@ def test_image_tokens_see_each_other_as_in_transformers(gemma3):
         output_logits=True,
         return_dict_in_generate=True,
     )
-    logprobs, tokens = torch.cat(expected.logits).log_softmax(-1).max(-1)
-    assert ours.tokens[1] == tokens.tolist()
+    logprobs, tokens = torch.cat(expected.logits).log_softmax(-1).topk(5)
+    assert ours.tokens[1] == tokens[:, 0].tolist()
     np.testing.assert_allclose(ours.logprobs[12:], logprobs, rtol=0, atol=1e-3)
 
 
