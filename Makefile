@@ -35,6 +35,8 @@ install-dev: .venv/ready | .venv/gtest
 	@echo 'Building Regard and its tests, and installing PyTorch, transformers and the linters.'
 	@$(call install_package,$(DEV_EXTRAS),ON)
 
+# Threads that spin while idle make the many short calls several times slower on a busy machine.
+test: export OMP_WAIT_POLICY ?= passive
 test: install-dev
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 	$(BIN)/python -m pytest
