@@ -79,9 +79,10 @@ class Registry {
 
   std::vector<const Backend*> backends() const;
 
-  /// Takes any letter case, and vLLM's names. An unknown name throws `InvalidArgument`, which
-  /// lists the known ones and calls it `argument`.
-  const Backend& find(std::string_view name, std::string_view argument = "backend") const;
+  /// Takes any letter case, and vLLM's names, one of which means another for `vision`. An unknown
+  /// name throws `InvalidArgument`, which lists the known ones and calls it `argument`.
+  const Backend& find(std::string_view name, std::string_view argument = "backend",
+                      bool vision = false) const;
 
   /// The answer to a repeated question is looked up, not worked out again.
   std::shared_ptr<const Selection> select(const Config& config, const Platform& platform,

@@ -46,11 +46,11 @@ void bind_plugins(nb::module_& module) {
       arg("name"));
   module.def(
       "backend_name",
-      [](const std::string& name) {
+      [](nb::handle name, const std::string& argument, bool vision) {
         discover_plugins();
-        return to_str(Registry::global().find(name).name());
+        return to_str(Registry::global().find(to_text(argument, name), argument, vision).name());
       },
-      arg("name"));
+      arg("name"), arg("argument") = "backend", arg("vision") = false);
   module.def("stage", stage, arg("backend"), arg("platform"));
 }
 

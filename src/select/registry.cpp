@@ -100,9 +100,9 @@ std::vector<const Backend*> Registry::backends() const {
   return state_->known;
 }
 
-const Backend& Registry::find(std::string_view name, std::string_view argument) const {
+const Backend& Registry::find(std::string_view name, std::string_view argument, bool vision) const {
   const std::shared_lock lock(state_->mutex);
-  return *selecting::interpret(state_->known, name, false, argument).backend;
+  return *selecting::interpret(state_->known, name, vision, argument).backend;
 }
 
 std::shared_ptr<const Selection> Registry::select(const Config& config, const Platform& platform,

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-import regard
+from regard import _core
 
 from ._layers import NAME, force_backend, is_vision
 from ._vision import pack_towers
@@ -97,10 +97,9 @@ def enable(model: Model, backend: str | None = None, vision_backend: str | None 
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
-    known = list(regard.backends())
     for argument, name in (("backend", backend), ("vision_backend", vision_backend)):
-        if name is not None and name not in known:
-            raise ValueError(f"{argument} is {name!r}; the backends are {', '.join(known)}")
+        if name is not None:
+            _core.backend_name(name, argument, vision=argument == "vision_backend")  # Or raises.
     if not _reaches_regard(model):
         raise ValueError(
             f"{type(model).__name__} cannot use Regard: none of its layers calls transformers' "

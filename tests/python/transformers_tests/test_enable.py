@@ -39,6 +39,13 @@ def test_an_unknown_backend_lists_the_known_ones(argument):
     assert model.config._attn_implementation == "sdpa"
 
 
+def test_vllms_names_are_understood():
+    model = regard.transformers.enable(llama(), backend="Cpu_Attn")
+    with regard.transformers.record() as calls:
+        model(torch.ones(1, 3, dtype=torch.long))
+    assert {(call.backend, call.forced_by) for call in calls} == {("cpu", "backend")}
+
+
 def test_only_a_module_can_be_enabled():
     with pytest.raises(TypeError, match="model is a str"):
         regard.transformers.enable("distilbert/distilgpt2")
