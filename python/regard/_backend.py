@@ -74,8 +74,9 @@ class Bridge:
         declared = backend.capabilities
         self.capabilities = declared if isinstance(declared, list | tuple) else [declared]
         for one in self.capabilities:
-            if backend.arrays == "numpy" and getattr(one, "device", "cpu") != "cpu":
-                raise ValueError(f"arrays is 'numpy', which has none on the device {one.device}")
+            device = getattr(one, "device", "cpu")
+            if backend.arrays == "numpy" and device != "cpu":
+                raise ValueError(f"arrays is 'numpy', which has none on the device {device}")
         self.name, self.package = backend.name, backend.package
         self.version, self.probe = backend.version, backend.probe
         self._backend = backend

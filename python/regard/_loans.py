@@ -65,7 +65,8 @@ def _numpy_dtype(name: str) -> np.dtype[Any]:
         import ml_dtypes
     except ImportError:
         raise Declined(f"NumPy has {name} only with ml_dtypes, which is not installed") from None
-    return np.dtype(getattr(ml_dtypes, _LIBRARY_NAMES.get(name, name)))
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, _LIBRARY_NAMES.get(name, name)))
+    return dtype
 
 
 class TorchArrays:
@@ -107,7 +108,7 @@ class TorchArrays:
         import torch
 
         dtype = getattr(torch, _LIBRARY_NAMES.get(loan.dtype, loan.dtype))
-        memory = torch.from_dlpack(loan.memory)
+        memory = torch.utils.dlpack.from_dlpack(loan.memory)
         if 0 in loan.shape:
             return memory.new_empty(loan.shape, dtype=dtype), []
         axes = enumerate(zip(loan.shape, loan.strides, strict=True))
