@@ -70,8 +70,8 @@ def main(build, *names):
             if source not in commands and source.is_relative_to(ROOT / "src") and not with_cuda:
                 print(f"clang-tidy: skipped {source.relative_to(ROOT)}, as the build is CPU-only")
                 continue
-            # A file may be built once for each instruction set, or, as an example is, elsewhere.
-            for words in commands.get(source, [[compiler]]):
+            # A file may be built once for each instruction set, or, as a fuzzer is, elsewhere.
+            for words in commands.get(source, [[compiler, f"-I{ROOT}/src"]]):
                 cuda = cuda_flags(words[0]) if source.suffix == ".cu" else []
                 jobs.append((source, [*shared_flags(words), *cuda, "-idirafter", stand_ins]))
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:

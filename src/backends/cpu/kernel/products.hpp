@@ -106,7 +106,7 @@ struct PanelValues {
 
 /// Both products for a panel `kWidth` vectors wide, a block of registers at a time.
 template <class Products>
-struct InRegisters {
+struct InRegisters {  // NOLINT(bugprone-crtp-constructor-accessibility): it has no state.
   template <int kWidth>
   static void score(const PanelKeys& panel, float scale, float* scores, Prefetcher& prefetcher) {
     for_each_block<kBlockLines>(panel.count, [&](auto lines, int key) {

@@ -11,6 +11,7 @@ class TileProducts : public PairProducts {
  public:
   /// Whole tiles take in keys of no weight, and 0 × NaN is NaN. So the turned copy has 0 for each
   /// value that is not finite, and `add_values` adds those terms by hand.
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): a template picks the class.
   void pack_values(const Rows& rows, float* to, std::ptrdiff_t pitch) {
     PairProducts::pack_values(rows, to, pitch);
     const int words = rows.count / kDepth;
