@@ -9,11 +9,10 @@
 #include <string>
 #include <string_view>
 
+#include "regard/limits.hpp"
 #include "regard/tensor.hpp"
 
 namespace regard {
-
-inline constexpr int kMaxHeadSize = 576;
 
 enum class AttnType : std::uint8_t { decoder, encoder, encoder_only, encoder_decoder };
 

@@ -7,6 +7,7 @@
 #include "regard/config.hpp"
 #include "regard/cudnn.hpp"
 #include "regard/errors.hpp"
+#include "regard/limits.hpp"
 #include "regard/merge.hpp"
 #include "regard/notices.hpp"
 #include "regard/platform.hpp"

@@ -84,6 +84,7 @@ struct TensorView {
 
   explicit operator bool() const { return rank != kAbsent; }
 
+  /// Saturates, since broadcast axes can multiply to any number.
   std::int64_t elements() const;
 
   /// The same shape and dtype, row-major, at another address on the same device.

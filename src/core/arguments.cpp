@@ -6,6 +6,7 @@
 
 #include "core/strides.hpp"
 #include "core/text.hpp"
+#include "regard/limits.hpp"
 
 namespace regard {
 namespace {
@@ -28,8 +29,13 @@ Argument::Argument(std::string_view name, const TensorView& tensor) : name_(name
   if (tensor.rank < 0 || tensor.rank > TensorView::kMaxRank) {
     fail(name, " has ", tensor.rank, " axes; the most is ", TensorView::kMaxRank);
   }
+  double elements = 1;
   for (int axis = 0; axis < tensor.rank; ++axis) {
     if (tensor.shape[axis] < 0) fail(name, " has shape ", shape_of(tensor), ", which is negative");
+    elements *= static_cast<double>(std::max<std::int64_t>(tensor.shape[axis], 1));
+  }
+  if (elements > static_cast<double>(kMaxElements)) {
+    fail(name, " has shape ", shape_of(tensor), "; the limit is ", kMaxElements, " elements");
   }
   if (tensor.data == nullptr && tensor.elements() != 0) {
     fail(name, " has shape ", shape_of(tensor), " but a null pointer");
@@ -67,6 +73,13 @@ const Argument& Argument::shaped_as(const TensorView& other, std::string_view me
   return *this;
 }
 
+const Argument& Argument::at_most(int axis, std::int64_t limit, std::string_view what) const {
+  if (tensor_.shape[axis < 0 ? tensor_.rank + axis : axis] > limit) {
+    fail(name_, " has shape ", shape_of(tensor_), "; the limit is ", limit, ' ', what);
+  }
+  return *this;
+}
+
 const Argument& Argument::writable() const {
   if (may_repeat_addresses(tensor_)) {
     fail(name_, " has shape ", shape_of(tensor_), " and strides [",
@@ -81,6 +94,14 @@ const Argument& Argument::apart_from(std::string_view other_name, const TensorVi
     fail(name_, " shares memory with ", other_name, ", which writing it would destroy");
   }
   return *this;
+}
+
+void check_row_limits(std::string_view name, const TensorView& rows, bool paged) {
+  const Argument argument(name, rows);
+  argument.at_most(-3, kMaxTokens, "tokens").at_most(-2, kMaxHeads, "heads");
+  if (rows.rank == 4) {
+    argument.at_most(0, paged ? kMaxBlocks : kMaxSequences, paged ? "blocks" : "sequences");
+  }
 }
 
 void require_positive(std::string_view name, double value) {

@@ -19,8 +19,8 @@ std::string spell(std::optional<int> value) { return value ? spell(*value) : "No
 std::string spell(DType value) { return concat('\'', value, '\''); }
 std::string spell(AttnType value) { return concat('\'', value, '\''); }
 
-void require_head_size(std::string_view name, int size) {
-  if (size < 1 || size > kMaxHeadSize) fail(name, " is ", size, "; it must be 1 to ", kMaxHeadSize);
+void require_count(std::string_view name, int count, int limit) {
+  if (count < 1 || count > limit) fail(name, " is ", count, "; it must be 1 to ", limit);
 }
 
 }  // namespace
@@ -39,9 +39,9 @@ AttnType parse_attn_type(std::string_view name) {
 }
 
 void validate(const Config& config) {
-  require_head_size("head_size", config.head_size);
-  require_head_size("value_size", config.value_size);
-  if (config.num_heads < 1) fail("num_heads is ", config.num_heads, "; it must be at least 1");
+  require_count("head_size", config.head_size, kMaxHeadSize);
+  require_count("value_size", config.value_size, kMaxHeadSize);
+  require_count("num_heads", config.num_heads, kMaxHeads);
   if (config.num_kv_heads < 1 || config.num_heads % config.num_kv_heads != 0) {
     fail("num_kv_heads is ", config.num_kv_heads, "; it must divide num_heads, which is ",
          config.num_heads);
@@ -53,9 +53,7 @@ void validate(const Config& config) {
     fail("kv_cache_dtype is ", config.kv_cache_dtype, "; it must be dtype (", config.dtype,
          "), float8_e4m3 or float8_e5m2");
   }
-  if (config.block_size && *config.block_size < 1) {
-    fail("block_size is ", *config.block_size, "; it must be at least 1");
-  }
+  if (config.block_size) require_count("block_size", *config.block_size, kMaxTokens);
 }
 
 std::string to_string(const Config& config) {

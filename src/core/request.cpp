@@ -3,24 +3,18 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include "core/arguments.hpp"
 #include "core/scalar.hpp"
 #include "core/strides.hpp"
 #include "core/tensors.hpp"
 #include "core/text.hpp"
+#include "regard/limits.hpp"
 
 namespace regard {
 namespace {
 
 constexpr std::int64_t kAny = Argument::kAny;
-
-int narrow(std::string_view what, std::int64_t count) {
-  if (count > std::numeric_limits<int>::max())
-    fail(what, " is ", count, ", which is over 2^31 - 1");
-  return static_cast<int>(count);
-}
 
 std::int64_t from_end(const TensorView& tensor, int place) {
   return tensor.shape[tensor.rank - place];
@@ -58,6 +52,8 @@ void check_inputs(const Tensors& tensors, bool paged) {
          from_end(q, 2), " heads");
   }
   if (paged && k.shape[1] < 1) fail("k has shape ", shape_of(k), "; block_size must be at least 1");
+  check_row_limits("q", q, false);
+  check_row_limits("k", k, paged);
 }
 
 void refuse(std::string_view name, const TensorView& tensor, std::string_view why) {
@@ -85,7 +81,9 @@ std::int64_t batch_size(const TensorView& q, const Options& options) {
   if (q.rank == 4) return q.shape[0];
   if (!options.cu_seqlens_q) return 1;
   const TensorView& offsets = options.cu_seqlens_q;
-  Argument("cu_seqlens_q", offsets).on(q.device).of(kIndexDTypes).shaped({kAny}, "[batch + 1]");
+  const Argument argument("cu_seqlens_q", offsets);
+  argument.on(q.device).of(kIndexDTypes).shaped({kAny}, "[batch + 1]");
+  argument.at_most(0, kMaxSequences + 1, "offsets");
   if (offsets.shape[0] == 0) fail("cu_seqlens_q has shape [0]; expected [batch + 1]");
   return offsets.shape[0] - 1;
 }
@@ -112,7 +110,8 @@ Sequences key_sequences(const TensorView& k, const Options& options, std::int64_
     Argument("block_table", options.block_table)
         .on(k.device)
         .of(kIndexDTypes)
-        .shaped({batch, kAny}, "[batch, blocks]");
+        .shaped({batch, kAny}, "[batch, blocks]")
+        .at_most(1, kMaxTokens / k.shape[1], "blocks of this size for a sequence");
     refuse("cu_seqlens_k", options.cu_seqlens_k, "the keys are paged; use seq_lens");
     refuse("seq_starts", options.seq_starts, "the keys are paged");
     if (!options.seq_lens) fail("seq_lens is required with block_table");
@@ -176,11 +175,13 @@ TensorView sparse_indices(const TensorView& given, const TensorView& q) {
   indices.on(q.device).of(kIndexDTypes);
   if (q.rank == 4 && given.rank == 3) {
     indices.shaped({q.shape[0], q.shape[1], kAny}, "[batch, tokens, top_k]");
+    indices.at_most(-1, kMaxListLength, "keys for a query");
     return given;
   }
   const std::int64_t rows = q.rank == 4 ? q.shape[0] : 1;
   const std::int64_t tokens = from_end(q, 3);
   indices.shaped({rows * tokens, kAny}, "[q_tokens, top_k]");
+  indices.at_most(-1, kMaxListLength, "keys for a query");
   TensorView split = with_rank(given, 3);
   split.shape = {rows, tokens, given.shape[1]};
   split.strides[0] = q.rank == 4 ? tokens * given.strides[0] : 0;
@@ -217,7 +218,8 @@ Batch make_batch(const Tensors& tensors, const Options& options) {
     Argument("prefix_ranges", options.prefix_ranges)
         .on(q.device)
         .of(kIndexDTypes)
-        .shaped({batch.size, kAny, 2}, "[batch, n, 2]");
+        .shaped({batch.size, kAny, 2}, "[batch, n, 2]")
+        .at_most(1, kMaxListLength, "ranges for a sequence");
   }
   batch.prefix_ranges = options.prefix_ranges;
   batch.indices = sparse_indices(options.indices, q);
@@ -234,11 +236,11 @@ Config make_config(const Tensors& tensors, const Options& options) {
   return {
       .head_size = static_cast<int>(from_end(q, 1)),
       .value_size = static_cast<int>(from_end(v, 1)),
-      .num_heads = narrow("q's number of heads", from_end(q, 2)),
+      .num_heads = static_cast<int>(from_end(q, 2)),
       .num_kv_heads = static_cast<int>(from_end(k, 2)),
       .dtype = q.dtype,
       .kv_cache_dtype = k.dtype,
-      .block_size = paged ? std::optional(narrow("k's block_size", k.shape[1])) : std::nullopt,
+      .block_size = paged ? std::optional(static_cast<int>(k.shape[1])) : std::nullopt,
       .attn_type = type,
       .causal = options.causal.value_or(type == AttnType::decoder),
       .vision = options.vision,

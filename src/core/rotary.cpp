@@ -22,6 +22,8 @@ void check_inputs(const TensorView& q, const TensorView& k) {
   TensorView any_heads = q;
   any_heads.shape[q.rank - 2] = Argument::kAny;
   Argument("k", k).on(q.device).of({q.dtype}).shaped_as(any_heads, "q's, with any number of heads");
+  check_row_limits("q", q, false);
+  check_row_limits("k", k, false);
 }
 
 std::int64_t checked_rotary_size(const Rotation& rotation) {

@@ -1,6 +1,7 @@
 #include "regard/tensor.hpp"
 
 #include <algorithm>
+#include <limits>
 #include <ostream>
 #include <span>
 #include <utility>
@@ -64,7 +65,11 @@ TensorView TensorView::contiguous_at(void* address) const {
 
 std::int64_t TensorView::elements() const {
   std::int64_t count = *this ? 1 : 0;
-  for (int axis = 0; axis < rank; ++axis) count *= shape[axis];
+  for (int axis = 0; axis < rank; ++axis) {
+    if (__builtin_mul_overflow(count, shape[axis], &count)) {
+      count = std::numeric_limits<std::int64_t>::max();
+    }
+  }
   return count;
 }
 

@@ -10,9 +10,16 @@
 
 namespace regard {
 
+/// A stream that throws if it runs out of memory. A plain one would cut its text short.
+inline std::ostringstream text_stream() {
+  std::ostringstream text;
+  text.exceptions(std::ios::badbit);
+  return text;
+}
+
 template <class... Parts>
 std::string concat(const Parts&... parts) {
-  std::ostringstream text;
+  std::ostringstream text = text_stream();
   (text << ... << parts);
   return text.str();
 }
@@ -25,7 +32,7 @@ template <class Error = InvalidArgument, class... Parts>
 /// "a, b, c", each item passed through `show`; "none" for no items.
 template <class Items, class Show>
 std::string join(const Items& items, Show show) {
-  std::ostringstream text;
+  std::ostringstream text = text_stream();
   std::string_view separator;
   for (const auto& item : items) {
     text << separator << show(item);

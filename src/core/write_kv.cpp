@@ -35,6 +35,8 @@ void check_arrays(const CacheWrite& write) {
   values.on(k.device).of({cache.dtype});
   values.shaped({cache.shape[0], cache.shape[1], k.shape[1], write.v.shape[2]},
                 "[blocks, block_size, kv_heads, value_size]");
+  check_row_limits("k", k, false);
+  check_row_limits("k_cache", cache, true);
   for (const Argument& output : {keys, values}) {
     output.writable().apart_from("k", k).apart_from("v", write.v).apart_from("slots", write.slots);
   }
@@ -55,6 +57,7 @@ void check_slots(const TensorView& slots, std::int64_t capacity) {
            " slots; -1 skips a token");
     }
     if (slot >= 0) taken.emplace_back(slot, token);
+    if (std::ssize(taken) > capacity) break;  // Two of these are the same.
   }
   std::sort(taken.begin(), taken.end());
   const auto twin = std::adjacent_find(

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "core/text.hpp"
 #include "device/ptx.cuh"
+#include "regard/limits.hpp"
 #include "regard/request.hpp"
 
 namespace regard::device {
@@ -42,8 +42,7 @@ struct Span {
   int length;
 };
 
-/// The most tokens along one axis, so that a position plus a window side fits 32 bits.
-inline constexpr int kMaxTokens = (1 << 30) - 4096;
+static_assert(kMaxTokens <= (1 << 30) - 4096, "A position plus a window side must fit 32 bits.");
 
 struct Sequences {
   IndexArray offsets;
@@ -79,12 +78,7 @@ struct BatchSpans {
   Sequences keys;
   int size = 0;
 
-  /// Throws `Declined` for a batch beyond 32-bit counts.
   static BatchSpans of(const Batch& batch) {
-    if (const std::int64_t most = std::max({batch.queries.tokens, batch.keys.tokens, batch.size});
-        most > kMaxTokens) {
-      fail<Declined>(most, " tokens or sequences are not supported; offered: up to ", kMaxTokens);
-    }
     return {Sequences::of(batch.queries), Sequences::of(batch.keys), static_cast<int>(batch.size)};
   }
 

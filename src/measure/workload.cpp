@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include "core/text.hpp"
 
@@ -43,8 +42,8 @@ void check(const Workload& workload) {
     }
     tokens += static_cast<double>(count) * static_cast<double>(std::max(queries, keys));
   }
-  if (tokens > std::numeric_limits<std::int32_t>::max()) {
-    fail("sequences holds ", tokens, " tokens, which is over 2^31 - 1");
+  if (tokens > kMaxTokens) {
+    fail("sequences holds ", tokens, " tokens; the limit is ", kMaxTokens);
   }
   if (workload.fused_qkv && workload.block_size) fail("fused_qkv is set, but the keys are paged");
   if (workload.fused_qkv && workload.kv_cache_dtype != workload.dtype) {

@@ -1,12 +1,15 @@
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cmath>
 #include <cstring>
 #include <fstream>
 #include <limits>
 #include <new>
+#include <span>
 #include <thread>
 
+#include "core/parallel.hpp"
 #include "core/scalar.hpp"
 #include "platform/platforms.hpp"
 
@@ -18,7 +21,9 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 std::string processor_name() {
   std::ifstream cpuinfo("/proc/cpuinfo");
-  for (std::string line; std::getline(cpuinfo, line);) {
+  // Reading into a string would take a lack of memory for the end of the file.
+  for (std::array<char, 4096> buffer{}; cpuinfo.getline(buffer.data(), buffer.size());) {
+    const std::string line = buffer.data();
     const std::size_t colon = line.find(": ");
     if (line.starts_with("model name") && colon != std::string::npos) return line.substr(colon + 2);
   }
@@ -53,7 +58,7 @@ void write_cache(const TensorView& rows, const TensorView& cache, const TensorVi
 
 /// `weights` has room for one number a part.
 void merge_row(const Merge& merge, std::int64_t i, std::int64_t j, std::int64_t k,
-               std::vector<double>& weights) {
+               std::span<double> weights) {
   const auto& [parts, result] = merge;
   double largest = std::numeric_limits<double>::lowest();
   for (const Partial& part : parts) largest = std::max(largest, real_at(part.lse, i, j, k));
@@ -104,9 +109,10 @@ class CpuPlatform final : public Platform {
 
   void merge(const Merge& merge, Stream /*stream*/) const override {
     const TensorView::Extents& shape = merge.result.out.shape;
+    PerThread<double> scratch(merge.parts.size());
 #pragma omp parallel if (merge.result.out.elements() > kParallelElements)
     {
-      std::vector<double> weights(merge.parts.size());
+      const std::span<double> weights = scratch.own();
 #pragma omp for collapse(3)
       for (std::int64_t i = 0; i < shape[0]; ++i) {
         for (std::int64_t j = 0; j < shape[1]; ++j) {

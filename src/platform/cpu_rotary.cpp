@@ -1,8 +1,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <vector>
+#include <span>
 
+#include "core/parallel.hpp"
 #include "core/scalar.hpp"
 #include "platform/platforms.hpp"
 
@@ -17,7 +18,7 @@ struct Angle {
 /// Turns all heads of one token. The dtype is fixed so that no element asks for it.
 template <DType kDType>
 void turn_token(const TensorView& in, const TensorView& out, std::int64_t batch, std::int64_t token,
-                const std::vector<Angle>& angles, bool interleaved) {
+                std::span<const Angle> angles, bool interleaved) {
   constexpr std::int64_t kBytes = size_of(kDType);
   const auto pairs = static_cast<std::int64_t>(angles.size());
   const std::int64_t from_step = in.strides[3] * kBytes;
@@ -43,9 +44,10 @@ void turn_token(const TensorView& in, const TensorView& out, std::int64_t batch,
 template <DType kDType>
 void turn_all(const Rotation& rotation) {
   const TensorView& q = rotation.q;
+  PerThread<Angle> scratch(rotation.cos.shape[2]);
 #pragma omp parallel if (q.elements() + rotation.k.elements() > kParallelElements)
   {
-    std::vector<Angle> angles(rotation.cos.shape[2]);
+    const std::span<Angle> angles = scratch.own();
 #pragma omp for collapse(2)
     for (std::int64_t batch = 0; batch < q.shape[0]; ++batch) {
       for (std::int64_t token = 0; token < q.shape[1]; ++token) {

@@ -67,6 +67,7 @@ Plugin load(const std::filesystem::path& path, Registry& registry) {
 void load_listed(Registry& registry) {
   const char* list = std::getenv("REGARD_PLUGINS");
   std::istringstream paths(list == nullptr ? "" : list);
+  paths.exceptions(std::ios::badbit);  // Running out of memory is not the end of the list.
   for (std::string path; std::getline(paths, path, ':');) {
     try {
       if (!path.empty()) load(path, registry);

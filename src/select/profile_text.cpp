@@ -104,7 +104,7 @@ std::string_view take_line(std::string_view& text) {
 }  // namespace
 
 std::string format_profile(const Profile& profile) {
-  std::ostringstream text;
+  std::ostringstream text = text_stream();
   text << kSignature << ' ' << kFormat << "\nrelease " << profile.release << "\ndevice "
        << profile.device << '\n';
   for (const auto& [name, version] : profile.versions) {

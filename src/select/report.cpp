@@ -23,7 +23,7 @@ std::string headline(const Selection& selection) {
 }  // namespace
 
 std::string to_string(const Selection& selection) {
-  std::ostringstream report;
+  std::ostringstream report = text_stream();
   report << headline(selection) << "\n  for " << to_string(selection.config);
   for (const auto& [backend, reasons] : selection.rejected) {
     report << "\n  not " << backend << ':';

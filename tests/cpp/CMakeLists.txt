@@ -31,6 +31,12 @@ file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
 add_executable(regard_tests ${sources})
 target_link_libraries(regard_tests PRIVATE regard regard_internal GTest::gtest_main)
 
+# A program of its own, since it replaces `operator new`.
+add_executable(out_of_memory_tests out_of_memory.cpp)
+target_link_libraries(out_of_memory_tests PRIVATE regard regard_internal GTest::gtest_main)
+
 include(GoogleTest)
-gtest_discover_tests(regard_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
-  PROPERTIES LABELS unit)
+foreach(program regard_tests out_of_memory_tests)
+  gtest_discover_tests(${program} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+    PROPERTIES LABELS unit)
+endforeach()

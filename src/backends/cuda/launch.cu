@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
-#include <limits>
 
 #include "backends/cuda/params.cuh"
 #include "backends/cuda/passes.cuh"
 #include "core/tensors.hpp"
+#include "core/text.hpp"
 #include "device/runtime.hpp"
 #include "device/scale.hpp"
 
@@ -21,7 +21,7 @@ constexpr std::size_t aligned(std::size_t bytes) {
 }
 
 int at_most_int(std::int64_t count) {
-  return static_cast<int>(std::min<std::int64_t>(count, device::kMaxTokens));
+  return static_cast<int>(std::min<std::int64_t>(count, kMaxTokens));
 }
 
 ScoreOptions score_options(const Request& request) {
@@ -46,9 +46,6 @@ Params plan_params(const Request& request) {
   Params params{};
   params.batch = device::BatchSpans::of(batch);
   const std::int64_t blocks = batch.block_table ? tensors.k.shape[0] : 1;
-  if (blocks > std::numeric_limits<std::uint32_t>::max()) {
-    fail<Declined>(blocks, " cache blocks are not supported; offered: up to 2^32 - 1");
-  }
   params.pages = {Array::of(batch.block_table), device::Divisor::of(config.block_size.value_or(1)),
                   static_cast<std::uint32_t>(blocks)};
   params.band = device::BandMask::of(batch.window, config.causal);

@@ -45,7 +45,7 @@ struct Scratch {
 Slots slots_of(const Request& request, const GraphKey& key) {
   const Batch& batch = request.batch;
   const auto room = [&](std::int64_t declared, int mask_axis) {
-    const std::int64_t covered = batch.mask ? batch.mask.shape[mask_axis] : device::kMaxTokens;
+    const std::int64_t covered = batch.mask ? batch.mask.shape[mask_axis] : kMaxTokens;
     return static_cast<int>(std::min(declared, covered));
   };
   return {
@@ -160,10 +160,6 @@ class CudnnPlan final : public Plan {
 }  // namespace
 
 std::unique_ptr<Plan> make_plan(const Request& request, const DeviceInfo& device) {
-  const std::int64_t tokens = std::max(request.batch.queries.tokens, request.batch.keys.tokens);
-  if (tokens > device::kMaxTokens) {
-    fail<Declined>(tokens, " tokens are not supported; offered: up to ", device::kMaxTokens);
-  }
   return std::make_unique<CudnnPlan>(request, device);
 }
 

@@ -7,6 +7,7 @@
 #include <limits>
 #include <vector>
 
+#include "core/parallel.hpp"
 #include "core/scalar.hpp"
 
 namespace regard::reference {
@@ -38,14 +39,16 @@ class Attention {
     for (std::int64_t sequence = 0; sequence < batch_.size; ++sequence) {
       const Span queries = batch_.queries.span(sequence);
       const Span keys = batch_.keys.span(sequence);
+      FirstFailure failure;
 #pragma omp parallel for collapse(2) schedule(dynamic, 8) if (queries.length * keys.length > 4096)
       for (std::int64_t head = 0; head < config_.num_heads; ++head) {
         for (std::int64_t i = 0; i < queries.length; ++i) {
           const Query query{sequence, head, queries.start + i, i, keys.length - queries.length + i,
                             keys};
-          write(sequence, query.token, head, attend(query));
+          failure.attempt([&] { write(sequence, query.token, head, attend(query)); });
         }
       }
+      failure.rethrow();
     }
   }
 

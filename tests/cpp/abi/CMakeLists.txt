@@ -41,7 +41,7 @@ target_compile_definitions(later_host PRIVATE REGARD_WITH_CUDA=0 REGARD_VERSION=
 target_compile_options(later_host PRIVATE -O0)
 target_precompile_headers(later_host PRIVATE <algorithm> <filesystem> <fstream> <functional> <map>
   <memory> <mutex> <sstream> <vector>)
-target_link_libraries(later_host PRIVATE ${CMAKE_DL_LIBS})
+target_link_libraries(later_host PRIVATE ${CMAKE_DL_LIBS} OpenMP::OpenMP_CXX)
 
 add_library(greedy_plugin MODULE greedy_plugin.cpp)
 target_include_directories(greedy_plugin PRIVATE first)
