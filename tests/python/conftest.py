@@ -4,6 +4,10 @@ import pytest
 from conformance import machine
 
 
+def pytest_addoption(parser):
+    parser.addoption("--draws", type=int, help="how many random conformance cases a backend gets")
+
+
 @pytest.fixture(autouse=True)
 def no_forced_backend(monkeypatch):
     """The caller's shell must not steer selection."""

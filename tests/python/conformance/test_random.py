@@ -14,9 +14,13 @@ from .problems import LAYOUTS, Problem, normal
 FEATURES = sorted(regard.backends()["reference"].features)
 
 
-@pytest.mark.parametrize("seed", range(150))
-def test_a_drawn_case_is_right_and_repeats_its_bits(backend, seed):
-    problem = Draw(backend, seed).problem()
+def pytest_generate_tests(metafunc):
+    if "draw" in metafunc.fixturenames:
+        metafunc.parametrize("draw", range(metafunc.config.getoption("draws", None) or 150))
+
+
+def test_a_drawn_case_is_right_and_repeats_its_bits(backend, draw):
+    problem = Draw(backend, draw).problem()
     assert not backend.missing(problem, problem.new_out())
     assert_same_bits(backend.check(problem), backend.run(problem))
 
