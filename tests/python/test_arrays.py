@@ -267,7 +267,7 @@ def test_a_workspace_is_contiguous_and_apart_from_the_arrays():
 
 
 def test_a_result_too_large_is_a_memory_error():
-    q = np.broadcast_to(np.float32(0), (2**50, 1, 8))
+    q = np.broadcast_to(np.float32(0), (2**29, 2**18, 8))
     for kind in (np.asarray, Foreign):
         with pytest.raises(MemoryError):
             regard.attention(kind(q), q[:1], q[:1], backend="reference")
