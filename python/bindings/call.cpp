@@ -23,10 +23,9 @@ nb::object shape_tuple(const TensorView& view) {
 }
 
 std::size_t bytes_of(const TensorView& view) {
-  double bytes = size_of(view.dtype);
-  for (int axis = 0; axis < view.rank; ++axis) bytes *= static_cast<double>(view.shape[axis]);
-  if (bytes >= static_cast<double>(std::numeric_limits<std::int64_t>::max()))
+  if (view.elements() >= std::numeric_limits<std::int64_t>::max() / size_of(view.dtype)) {
     throw std::bad_alloc();
+  }
   return view.elements() * size_of(view.dtype);
 }
 

@@ -80,6 +80,12 @@ const Argument& Argument::at_most(int axis, std::int64_t limit, std::string_view
   return *this;
 }
 
+const Argument& Argument::rows_within_limits(bool paged) const {
+  at_most(-3, kMaxTokens, "tokens").at_most(-2, kMaxHeads, "heads");
+  if (tensor_.rank < 4) return *this;
+  return paged ? at_most(0, kMaxBlocks, "blocks") : at_most(0, kMaxSequences, "sequences");
+}
+
 const Argument& Argument::writable() const {
   if (may_repeat_addresses(tensor_)) {
     fail(name_, " has shape ", shape_of(tensor_), " and strides [",
@@ -94,14 +100,6 @@ const Argument& Argument::apart_from(std::string_view other_name, const TensorVi
     fail(name_, " shares memory with ", other_name, ", which writing it would destroy");
   }
   return *this;
-}
-
-void check_row_limits(std::string_view name, const TensorView& rows, bool paged) {
-  const Argument argument(name, rows);
-  argument.at_most(-3, kMaxTokens, "tokens").at_most(-2, kMaxHeads, "heads");
-  if (rows.rank == 4) {
-    argument.at_most(0, paged ? kMaxBlocks : kMaxSequences, paged ? "blocks" : "sequences");
-  }
 }
 
 void require_positive(std::string_view name, double value) {

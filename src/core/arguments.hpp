@@ -38,6 +38,9 @@ class Argument {
   /// `what` names the things along the axis: "tokens". A negative axis counts from the end.
   const Argument& at_most(int axis, std::int64_t limit, std::string_view what) const;
 
+  /// For [..., tokens, heads, size]. A fourth axis counts sequences, or if `paged`, blocks.
+  const Argument& rows_within_limits(bool paged = false) const;
+
   /// For outputs: no two elements at one address.
   const Argument& writable() const;
   const Argument& apart_from(std::string_view other_name, const TensorView& other) const;
@@ -46,9 +49,6 @@ class Argument {
   std::string_view name_;
   const TensorView& tensor_;
 };
-
-/// Holds a [..., tokens, heads, size] array to the limits. A fourth axis is sequences or blocks.
-void check_row_limits(std::string_view name, const TensorView& rows, bool paged);
 
 /// For a number that kernels hold in float32, and may divide by.
 void require_positive(std::string_view name, double value);

@@ -22,7 +22,8 @@ std::int64_t from_end(const TensorView& tensor, int place) {
 
 void check_inputs(const Tensors& tensors, bool paged) {
   const auto& [q, k, v, out, lse] = tensors;
-  Argument("q", q).on(q.device).of(kRealDTypes);
+  const Argument queries("q", q);
+  queries.on(q.device).of(kRealDTypes);
   if (q.rank != 3 && q.rank != 4) {
     fail("q has shape ", shape_of(q),
          "; expected [batch, tokens, heads, size] or [tokens, heads, size]");
@@ -52,8 +53,8 @@ void check_inputs(const Tensors& tensors, bool paged) {
          from_end(q, 2), " heads");
   }
   if (paged && k.shape[1] < 1) fail("k has shape ", shape_of(k), "; block_size must be at least 1");
-  check_row_limits("q", q, false);
-  check_row_limits("k", k, paged);
+  queries.rows_within_limits();
+  keys.rows_within_limits(paged);
 }
 
 void refuse(std::string_view name, const TensorView& tensor, std::string_view why) {

@@ -14,16 +14,18 @@ constexpr int kRaggedRank = 3;
 constexpr int kDenseRank = 4;
 
 void check_inputs(const TensorView& q, const TensorView& k) {
-  Argument("q", q).on(q.device).of(kRealDTypes);
+  const Argument queries("q", q);
+  queries.on(q.device).of(kRealDTypes);
   if (q.rank != kRaggedRank && q.rank != kDenseRank) {
     fail("q has shape ", shape_of(q),
          "; expected [batch, tokens, heads, size] or [tokens, heads, size]");
   }
   TensorView any_heads = q;
   any_heads.shape[q.rank - 2] = Argument::kAny;
-  Argument("k", k).on(q.device).of({q.dtype}).shaped_as(any_heads, "q's, with any number of heads");
-  check_row_limits("q", q, false);
-  check_row_limits("k", k, false);
+  const Argument keys("k", k);
+  keys.on(q.device).of({q.dtype}).shaped_as(any_heads, "q's, with any number of heads");
+  queries.rows_within_limits();
+  keys.rows_within_limits();
 }
 
 std::int64_t checked_rotary_size(const Rotation& rotation) {

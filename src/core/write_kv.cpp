@@ -21,7 +21,8 @@ void check_arrays(const CacheWrite& write) {
   const TensorView& cache = write.k_cache;
   EnumSet<DType> inputs = kRealDTypes;
   if (is_fp8(cache.dtype)) inputs.insert(cache.dtype);
-  Argument("k", k).on(k.device).of(inputs).shaped({kAny, kAny, kAny}, "[tokens, kv_heads, size]");
+  const Argument new_keys("k", k);
+  new_keys.on(k.device).of(inputs).shaped({kAny, kAny, kAny}, "[tokens, kv_heads, size]");
   Argument("v", write.v)
       .on(k.device)
       .of({k.dtype})
@@ -35,8 +36,8 @@ void check_arrays(const CacheWrite& write) {
   values.on(k.device).of({cache.dtype});
   values.shaped({cache.shape[0], cache.shape[1], k.shape[1], write.v.shape[2]},
                 "[blocks, block_size, kv_heads, value_size]");
-  check_row_limits("k", k, false);
-  check_row_limits("k_cache", cache, true);
+  new_keys.rows_within_limits();
+  keys.rows_within_limits(/*paged=*/true);
   for (const Argument& output : {keys, values}) {
     output.writable().apart_from("k", k).apart_from("v", write.v).apart_from("slots", write.slots);
   }

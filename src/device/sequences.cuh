@@ -1,7 +1,6 @@
 // Reading a batch's index arrays on the device, where nothing has checked them.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 
 #include "device/ptx.cuh"

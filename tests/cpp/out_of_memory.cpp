@@ -14,14 +14,11 @@
 
 namespace {
 
-std::atomic<std::int64_t>& allocations_before_failure() {
-  static constinit std::atomic<std::int64_t> count = -1;
-  return count;
-}
+constinit std::atomic<std::int64_t> allocations_before_failure = -1;
 
 void* allocate(std::size_t bytes, std::size_t alignment) {
   void* memory = nullptr;
-  if (allocations_before_failure()-- == 0 || posix_memalign(&memory, alignment, bytes) != 0) {
+  if (allocations_before_failure-- == 0 || posix_memalign(&memory, alignment, bytes) != 0) {
     throw std::bad_alloc();
   }
   return memory;
@@ -50,14 +47,14 @@ namespace {
 template <class Call, class Check>
 void starve(const Call& call, const Check& after_failure) {
   for (std::int64_t allowed = 0;; ++allowed) {
-    allocations_before_failure() = allowed;
+    allocations_before_failure = allowed;
     try {
       call();
     } catch (const std::bad_alloc&) {
       after_failure();
       continue;
     }
-    EXPECT_GE(allocations_before_failure().exchange(-1), 0) << "a failure went unreported";
+    EXPECT_GE(allocations_before_failure.exchange(-1), 0) << "a failure went unreported";
     EXPECT_GT(allowed, 0) << "the call allocates nothing";
     return;
   }
