@@ -41,11 +41,11 @@ def run_all(kernels: list[Kernel], at_least: int = 1) -> int:
     return rounds * len(kernels)
 
 
-def time_in_graph(kernels: list[Kernel]) -> float:
-    run_all(kernels, CALLS_IN_A_GRAPH)
+def time_in_graph(kernels: list[Kernel], at_least: int = CALLS_IN_A_GRAPH) -> float:
+    run_all(kernels, at_least)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        calls = run_all(kernels, CALLS_IN_A_GRAPH)
+        calls = run_all(kernels, at_least)
 
     def milliseconds() -> float:
         before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

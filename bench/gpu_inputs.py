@@ -104,6 +104,17 @@ def load_workloads(path: Path, only: list[str]) -> list[Workload]:
     return [row for row in workloads if not only or row.name in only or row.group in only]
 
 
+def shuffled_table(workload: Workload, device: str) -> tuple[torch.Tensor, int]:
+    """A block table with the blocks in random order, and how many there are."""
+    assert workload.block_size is not None
+    lengths = torch.tensor(workload.k_lens, device=device)[:, None]
+    in_use = torch.arange(0, max(workload.k_lens), workload.block_size, device=device) < lengths
+    blocks = int(in_use.sum())
+    table = torch.zeros(in_use.shape, dtype=torch.int32, device=device)
+    table[in_use] = torch.randperm(blocks, dtype=torch.int32, device=device)
+    return table, blocks
+
+
 class Inputs:
     """One set of arrays for a workload, packed by token."""
 
@@ -113,18 +124,19 @@ class Inputs:
         self.k_offsets = list(itertools.accumulate(workload.k_lens, initial=0))
         self.cu_seqlens_q = self.integers(self.q_offsets)
         self.cu_seqlens_k = self.integers(self.k_offsets)
-        queries, keys = self.q_offsets[-1], self.k_offsets[-1]
+        self.q, self.k, self.v = self.arrays()
+
+    def arrays(self) -> tuple[torch.Tensor, ...]:
+        workload, queries, keys = self.workload, self.q_offsets[-1], self.k_offsets[-1]
         if workload.fused_qkv:
             heads = [workload.heads, workload.kv_heads, workload.kv_heads]
             projection = self.normal(queries, sum(heads), workload.head_size)
-            self.q, self.k, self.v = projection.split(heads, dim=1)
-        else:
-            self.q = self.normal(queries, workload.heads, workload.head_size)
-            self.k = self.normal(keys, workload.kv_heads, workload.head_size)
-            if workload.mla:
-                self.v = self.k[..., : workload.value_size]
-            else:
-                self.v = self.normal(keys, workload.kv_heads, workload.value_size)
+            return projection.split(heads, dim=1)
+        q = self.normal(queries, workload.heads, workload.head_size)
+        k = self.normal(keys, workload.kv_heads, workload.head_size)
+        if workload.mla:
+            return q, k, k[..., : workload.value_size]
+        return q, k, self.normal(keys, workload.kv_heads, workload.value_size)
 
     def normal(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, dtype=torch.bfloat16, device=self.device)
@@ -140,13 +152,8 @@ class Inputs:
     def paged(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """(k_cache, v_cache, block_table), with the blocks in random order."""
         workload, block_size = self.workload, self.workload.block_size
-        assert block_size is not None
+        table, blocks = shuffled_table(workload, self.device)
         lengths = torch.tensor(workload.k_lens, device=self.device)[:, None]
-        starts = torch.arange(0, max(workload.k_lens), block_size, device=self.device)
-        in_use = starts < lengths
-        blocks = int(in_use.sum())
-        table = torch.zeros(in_use.shape, dtype=torch.int64, device=self.device)
-        table[in_use] = torch.randperm(blocks, device=self.device)
         key = torch.arange(max(workload.k_lens), device=self.device)
         slots = (table[:, key // block_size] * block_size + key % block_size)[key < lengths]
 
@@ -157,7 +164,20 @@ class Inputs:
 
         k_cache = cache_of(self.k)
         v_cache = k_cache[..., : workload.value_size] if workload.mla else cache_of(self.v)
-        return k_cache, v_cache, table.int()
+        return k_cache, v_cache, table
+
+    def exact(self, sequence: int, query: int) -> torch.Tensor:
+        """One query's result, [heads, value_size], in float64."""
+        workload = self.workload
+        seen, first = workload.keys_seen(sequence, query), self.k_offsets[sequence]
+        k, v = (x[first + seen.start : first + seen.stop].double() for x in (self.k, self.v))
+        weights = torch.softmax(self.scores(self.q_offsets[sequence] + query, k), dim=-1)
+        return (weights @ v.transpose(0, 1)).flatten(0, 1)
+
+    def scores(self, row: int, k: torch.Tensor) -> torch.Tensor:
+        """[kv_heads, group, keys] for one row of q, against float64 keys."""
+        q = self.q[row].double().view(self.workload.kv_heads, -1, self.workload.head_size)
+        return self.workload.scale * q @ k.permute(1, 2, 0)
 
     @functools.cached_property
     def _sample(self) -> tuple[list[int], torch.Tensor]:
@@ -166,12 +186,8 @@ class Inputs:
         rows, results = [], []
         for sequence in torch.randint(len(workload.q_lens), [SAMPLED_QUERIES]).tolist():
             query = int(torch.randint(workload.q_lens[sequence], []))
-            seen, first = workload.keys_seen(sequence, query), self.k_offsets[sequence]
-            k, v = (x[first + seen.start : first + seen.stop].double() for x in (self.k, self.v))
             rows.append(self.q_offsets[sequence] + query)
-            q = self.q[rows[-1]].double().view(workload.kv_heads, -1, workload.head_size)
-            weights = torch.softmax(workload.scale * q @ k.permute(1, 2, 0), dim=-1)
-            results.append((weights @ v.transpose(0, 1)).flatten(0, 1))
+            results.append(self.exact(sequence, query))
         return rows, torch.stack(results)
 
     def error(self, out: torch.Tensor) -> float:
