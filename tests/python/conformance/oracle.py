@@ -76,14 +76,15 @@ def _scores(dots, sequences, indices, options):
             scores, mask = scores + mask.double(), mask != -math.inf
         visible = visible & mask
     if indices is not None:
-        visible = visible & (indices[..., None] == key).any(-2)[:, None]
+        listed = visible.new_zeros(*indices.shape[:-1], k_len + 1)
+        listed.scatter_(-1, indices.long().where((indices >= 0) & (indices < k_len), k_len), True)
+        visible = visible & listed[:, None, :, :k_len]
     return scores.masked_fill(~visible, -math.inf)
 
 
 def attend(q, k, v, options):
     """Returns (out, lse). Sequences of equal lengths are computed together."""
-    heads, size = q.shape[-2:]
-    kv_head = torch.arange(heads, device=q.device) // (heads // k.shape[-2])
+    size, groups = q.shape[-1], (k.shape[-2], q.shape[-2] // k.shape[-2])
     queries = _real(q, options.get("scale", size**-0.5))
     keys, values = _real(k, options.get("k_scale", 1)), _real(v, options.get("v_scale", 1))
     out = queries.new_zeros(*queries.shape[:3], v.shape[-1])
@@ -109,14 +110,14 @@ def attend(q, k, v, options):
         if indices is not None:
             indices = indices.reshape(*queries.shape[:2], indices.shape[-1])[rows]
 
-        dots = torch.einsum("nqhd,nkhd->nhqk", queries[rows], keys[slots][:, :, kv_head])
-        scores = _scores(dots, sequences[:, 0], indices, options)
+        dots = torch.einsum("nqhgd,nkhd->nhgqk", queries[rows].unflatten(2, groups), keys[slots])
+        scores = _scores(dots.flatten(1, 2), sequences[:, 0], indices, options)
         total = scores.logsumexp(-1)
         if sinks is not None:
             total = torch.logaddexp(total, sinks.double()[:, None])
-        weights = (scores - total.clamp(min=-1e300)[..., None]).exp()
-        unseen = (scores == -math.inf).all(2).transpose(1, 2)[..., None]
-        seen_values = values[slots][:, :, kv_head].masked_fill(unseen, 0)
-        out[rows] = torch.einsum("nhqk,nkhd->nqhd", weights, seen_values)
+        weights = (scores - total.clamp(min=-1e300)[..., None]).exp().unflatten(1, groups)
+        unseen = (scores == -math.inf).all(2).unflatten(1, groups).all(2).transpose(1, 2)
+        seen_values = values[slots].masked_fill(unseen[..., None], 0)
+        out[rows] = torch.einsum("nhgqk,nkhd->nqhgd", weights, seen_values).flatten(2, 3)
         lse[rows] = total.transpose(1, 2)
     return (out, lse) if q.dim() == 4 else (out[0], lse[0])
