@@ -5,7 +5,8 @@ if(NOT nanobind_ROOT)
 endif()
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS
+# Optimised for size, which is nanobind's default, a call takes microseconds longer.
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
   bindings/arrays.cpp
   bindings/call.cpp
   bindings/capabilities.cpp
@@ -20,6 +21,7 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   bindings/plugins.cpp
   bindings/python_backend.cpp
   bindings/selection.cpp
+  bindings/torch_memory.cpp
   bindings/values.cpp
   bindings/workspace.cpp
 )

@@ -7,8 +7,10 @@
 #include <memory>
 #include <span>
 #include <tuple>
+#include <utility>
 #include <vector>
 
+#include "core/arguments.hpp"
 #include "core/text.hpp"
 #include "dlpack.hpp"
 #include "values.hpp"
@@ -65,8 +67,7 @@ void set_shape(Array& array, std::span<const std::int64_t> shape) {
 DType named_dtype(const Array& array, Access access) {
   static constinit Imported dtype_name("regard._arrays", "dtype_name");
   static const nb::handle known = PyDict_New();
-  static const nb::handle attribute = interned("dtype");
-  const nb::object dtype = nb::getattr(array.object, attribute);
+  const nb::object dtype = dtype_of(array);
   if (const nb::handle code = PyDict_GetItem(known.ptr(), dtype.ptr()); code.is_valid()) {
     return static_cast<DType>(nb::cast<int>(code));
   }
@@ -140,23 +141,45 @@ void read_dltensor(Array& array, const dlpack::Tensor& tensor, Access access) {
   if (tensor.strides != nullptr) std::copy_n(tensor.strides, view.rank, view.strides.begin());
 }
 
-/// PyTorch's C interface, where this release has one. It neither synchronises nor allocates.
-bool read_torch_directly(Array& array, Access access) {
+/// PyTorch's C interface, or null where this release has none.
+const dlpack::ExchangeApi* exchange_api(nb::handle type) {
   static const nb::handle attribute = interned("__dlpack_c_exchange_api__");
-  const nb::object capsule = nb::getattr(array.object.type(), attribute, nb::none());
-  const auto* api = static_cast<const dlpack::ExchangeApi*>(
-      PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  // The GIL guards these. The capsule is kept, so that no other can take its address.
+  static nb::handle last_capsule;
+  static const dlpack::ExchangeApi* last_api = nullptr;
+  nb::object capsule = nb::getattr(type, attribute, nb::none());
+  if (!capsule.is(last_capsule)) {
+    const auto* api = static_cast<const dlpack::ExchangeApi*>(
+        PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+    PyErr_Clear();
+    const bool usable =
+        api != nullptr && api->major == dlpack::kMajorVersion && api->view != nullptr;
+    last_api = usable ? api : nullptr;
+    std::exchange(last_capsule, capsule.release()).dec_ref();
+  }
+  return last_api;
+}
+
+/// A view of storage that was freed, as offloading does, has its bare offset for an address.
+bool has_storage(const Array& array) {
+  constexpr std::uint64_t kBeyondAnyOffset = std::uint64_t{1} << 45U;  // 32 TiB.
+  const auto address = reinterpret_cast<std::uintptr_t>(array.view.data);
+  if (address >= kBeyondAnyOffset) return true;
+  static const nb::handle storage_offset = interned("storage_offset");
+  const auto offset = nb::cast<std::uintptr_t>(array.object.attr(storage_offset)());
+  return address != offset * size_of(array.view.dtype);
+}
+
+/// Neither synchronises nor allocates.
+bool read_torch_directly(Array& array, Access access) {
+  const dlpack::ExchangeApi* api = exchange_api(array.object.type());
   dlpack::Tensor tensor;
-  if (api == nullptr || api->major != dlpack::kMajorVersion || api->view == nullptr ||
-      api->view(array.object.ptr(), &tensor) != 0 || tensor.data == nullptr) {
+  if (api == nullptr || api->view(array.object.ptr(), &tensor) != 0 || tensor.data == nullptr) {
     PyErr_Clear();
     return false;
   }
   read_dltensor(array, tensor, access);
-  // A view of storage that was freed, as offloading does, has its bare offset for an address.
-  static const nb::handle storage_offset = interned("storage_offset");
-  const auto offset = nb::cast<std::uintptr_t>(array.object.attr(storage_offset)());
-  return reinterpret_cast<std::uintptr_t>(array.view.data) != offset * size_of(array.view.dtype);
+  return has_storage(array);
 }
 
 /// Slower, but works in every release, and says what is wrong with a tensor that has no memory.
@@ -227,9 +250,16 @@ Array import_array(std::string_view name, nb::handle object, Access access, Stre
   return array;
 }
 
+nb::object dtype_of(const Array& array) {
+  static const nb::handle attribute = interned("dtype");
+  return nb::getattr(array.object, attribute);
+}
+
 bool requires_grad(const Array& array) {
   static const nb::handle attribute = interned("requires_grad");
-  return array.library == Library::torch && nb::getattr(array.object, attribute).is(Py_True);
+  // PyTorch gives integers no gradient.
+  if (array.library != Library::torch || kIndexDTypes.contains(array.view.dtype)) return false;
+  return nb::getattr(array.object, attribute).is(Py_True);
 }
 
 void check_unmoved(const Array& array) {

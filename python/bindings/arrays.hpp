@@ -34,6 +34,9 @@ struct Array {
 Array import_array(std::string_view name, nb::handle object, Access access,
                    Stream stream = nullptr);
 
+/// The `dtype` attribute of a NumPy array or a tensor.
+nb::object dtype_of(const Array& array);
+
 bool requires_grad(const Array& array);
 
 /// PyTorch can give a live tensor other memory, as `resize_` and `Module.to` do.

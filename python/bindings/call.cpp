@@ -9,18 +9,11 @@
 #include "bindings.hpp"
 #include "dlpack.hpp"
 #include "regard/platform.hpp"
+#include "torch_memory.hpp"
 #include "values.hpp"
 
 namespace regard::python {
 namespace {
-
-nb::object shape_tuple(const TensorView& view) {
-  nb::object shape = nb::steal(PyTuple_New(view.rank));
-  for (int axis = 0; axis < view.rank; ++axis) {
-    PyTuple_SetItem(shape.ptr(), axis, PyLong_FromLongLong(view.shape[axis]));
-  }
-  return shape;
-}
 
 std::size_t bytes_of(const TensorView& view) {
   if (view.elements() >= std::numeric_limits<std::int64_t>::max() / size_of(view.dtype)) {
@@ -92,18 +85,14 @@ Array Call::allocate(std::string_view name, const TensorView& shape, bool float3
     wanted.device = first_.view.device;
     return allocate_dlpack(name, wanted);
   }
-  nb::object result;
-  if (first_.library == Library::numpy) {
-    static constinit Imported empty("numpy", "empty");
-    result =
-        empty(shape_tuple(shape), float32 ? nb::str("f4") : nb::getattr(first_.object, "dtype"));
-  } else if (float32) {
-    static constinit Imported empty_float32(kTorchModule, "empty_float32");
-    result = empty_float32(first_.object, shape_tuple(shape));
-  } else {
-    static constinit Imported empty(kTorchModule, "empty");
-    result = empty(first_.object, shape_tuple(shape));
-  }
+  static constinit Imported numpy_empty("numpy", "empty");
+  static constinit Imported numpy_float32("numpy", "float32");
+  static constinit Imported torch_float32("torch", "float32");
+  const bool is_numpy = first_.library == Library::numpy;
+  const nb::object dtype =
+      float32 ? nb::borrow(is_numpy ? *numpy_float32 : *torch_float32) : dtype_of(first_);
+  const nb::object result = is_numpy ? numpy_empty(to_tuple(shape.shape, shape.rank), dtype)
+                                     : empty_tensor(first_, shape, dtype);
   return import_array(name, result, Access::write);
 }
 
@@ -119,7 +108,7 @@ nb::object Call::deliver(const Array& result) const {
 void Call::overwrote(const Array& array) const {
   if (array.library != Library::torch) return;
   static constinit Imported mark_written(kTorchModule, "mark_written");
-  mark_written(array.object);
+  mark_written(nb::make_tuple(array.object));
   forbid_backward(array);
 }
 

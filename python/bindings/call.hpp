@@ -18,6 +18,7 @@ class Call {
   Call(std::string_view name, nb::handle first);
 
   const Array& first() const { return first_; }
+  Array& first() { return first_; }
   Stream stream() const { return stream_; }
 
   Array array(std::string_view name, nb::handle object, Access access = Access::read);

@@ -12,12 +12,6 @@ namespace {
 
 thread_local const Lender* innermost = nullptr;
 
-nb::tuple to_tuple(const TensorView::Extents& extents, int rank) {
-  nb::list values;
-  for (int axis = 0; axis < rank; ++axis) values.append(extents[axis]);
-  return nb::tuple(values);
-}
-
 }  // namespace
 
 Lender::Lender(const std::array<const Array*, 5>& tensors, const std::vector<Array>& options)

@@ -108,15 +108,37 @@ std::unique_ptr<BoundPlan> make_plan(nb::handle q, nb::handle k, nb::handle v,
   return bound;
 }
 
-nb::object call_plan(const BoundPlan& bound, nb::handle q, nb::handle k, nb::handle v,
-                     nb::handle out, nb::handle workspace) {
-  Layer layer(q, k, v);
+nb::object run_bound(const BoundPlan& bound, Layer& layer, nb::handle out, nb::handle workspace) {
   layer.take_out(out.is_none() ? nb::handle(bound.out) : out);
   for (const Array& array : bound.arrays) {
     check_unmoved(array);
     layer.call.depend_on(array);
   }
   return run(*bound.plan, layer, bound.arrays, workspace);
+}
+
+nb::object call_plan(const BoundPlan& bound, nb::handle q, nb::handle k, nb::handle v,
+                     nb::handle out, nb::handle workspace) {
+  Layer layer(q, k, v);
+  return run_bound(bound, layer, out, workspace);
+}
+
+bool same_layout(const TensorView& a, const TensorView& b) {
+  return a.rank == b.rank && a.dtype == b.dtype && a.device == b.device && a.shape == b.shape &&
+         a.strides == b.strides;
+}
+
+/// Transposing three tensors in PyTorch would cost more than all the rest of a call.
+nb::object run_head_major(const BoundPlan& bound, nb::handle q, nb::handle k, nb::handle v) {
+  Layer layer(q, k, v);
+  for (TensorView* view : {&layer.call.first().view, &layer.k.view, &layer.v.view}) {
+    std::swap(view->shape[1], view->shape[2]);
+    std::swap(view->strides[1], view->strides[2]);
+  }
+  const Tensors& planned = bound.plan->request().tensors;
+  const bool fits = same_layout(layer.call.first().view, planned.q) &&
+                    same_layout(layer.k.view, planned.k) && same_layout(layer.v.view, planned.v);
+  return fits ? run_bound(bound, layer, nb::none(), nb::none()) : nb::none();
 }
 
 }  // namespace
@@ -150,6 +172,8 @@ void bind_plan(nb::module_& module) {
 
   module.def("attention", attention, arg("q").none(), arg("k").none(), arg("v").none(),
              arg("options"));
+  module.def("run_head_major", run_head_major, arg("plan"), arg("q"), arg("k"), arg("v"),
+             "Run a dense plan on [batch, heads, tokens, size]; None unless laid out as planned.");
   module.def(
       "plan",
       [](nb::handle q, nb::handle k, nb::handle v, const nb::dict& options) {

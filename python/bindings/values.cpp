@@ -104,9 +104,17 @@ nb::str to_str(std::string_view text) {
   return nb::steal<nb::str>(PyUnicode_FromEncodedObject(bytes.ptr(), "utf-8", "backslashreplace"));
 }
 
-nb::handle Imported::operator*() {
-  if (value_ == nullptr)
-    value_ = nb::getattr(nb::module_::import_(module_), attribute_).release().ptr();
+nb::object to_tuple(const TensorView::Extents& extents, int rank) {
+  nb::object tuple = nb::steal(PyTuple_New(rank));
+  if (!tuple.is_valid()) throw nb::python_error();
+  for (int axis = 0; axis < rank; ++axis) {
+    PyTuple_SetItem(tuple.ptr(), axis, nb::int_(extents[axis]).release().ptr());
+  }
+  return tuple;
+}
+
+PyObject* Imported::load() {
+  value_ = nb::getattr(nb::module_::import_(module_), attribute_).release().ptr();
   return value_;
 }
 

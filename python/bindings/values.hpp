@@ -43,6 +43,8 @@ std::filesystem::path to_path(std::string_view name, nb::handle value);
 /// Bytes that are not UTF-8, as a path may hold, are shown as escapes.
 nb::str to_str(std::string_view text);
 
+nb::object to_tuple(const TensorView::Extents& extents, int rank);
+
 /// An attribute of a module, imported at first use and never released. Declare one `constinit`:
 /// an import lets go of the GIL, which inside a static's guarded initialiser can deadlock.
 class Imported {
@@ -50,7 +52,7 @@ class Imported {
   constexpr Imported(const char* module, const char* attribute)
       : module_(module), attribute_(attribute) {}
 
-  nb::handle operator*();
+  nb::handle operator*() { return value_ != nullptr ? value_ : load(); }
 
   template <class... Arguments>
   nb::object operator()(Arguments&&... arguments) {
@@ -58,6 +60,8 @@ class Imported {
   }
 
  private:
+  PyObject* load();
+
   const char* module_;
   const char* attribute_;
   PyObject* value_ = nullptr;

@@ -6,6 +6,7 @@
 
 #include "core/arguments.hpp"
 #include "core/text.hpp"
+#include "torch_memory.hpp"
 #include "values.hpp"
 
 namespace regard::python {
@@ -84,8 +85,8 @@ Workspace::Workspace(const Call& call, nb::handle given, std::size_t bytes)
     pooled_ = true;
   } else if (q.library == Library::torch) {
     // PyTorch reuses a freed block only for later work on the same stream.
-    static constinit Imported empty_bytes(kTorchModule, "empty_bytes");
-    tensor_ = empty_bytes(q.object, bytes);
+    static constinit Imported uint8("torch", "uint8");
+    tensor_ = empty_tensor(q, {.rank = 1, .shape = {static_cast<std::int64_t>(bytes)}}, *uint8);
     execution_.workspace = import_array("workspace", tensor_, Access::scratch).view.data;
   } else {
     buffer_ = platform(q.view.device).allocate(bytes);

@@ -7,28 +7,24 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-mark_written = torch.autograd.graph.increment_version
+mark_written = torch._C._increment_version
+is_deterministic = torch._C._get_deterministic_algorithms
 
 # The raw form builds no Stream object, which takes several microseconds.
 current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
 )
+current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+
+# These take a shape, strides and a dtype. They go round the dispatcher, in half the time.
+_guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+empty_on_host = getattr(_guards, "_empty_strided_cpu", None)
+empty_on_current_gpu = getattr(_guards, "_empty_strided_cuda", None)
 
 
-# Shapes go by keyword: PyTorch takes longer to parse a tuple given by position.
-def empty(like: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Allocate a result of `like`'s dtype on its device."""
-    return like.new_empty(size=shape)
-
-
-def empty_float32(like: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Allocate a log-sum-exp on `like`'s device."""
-    return like.new_empty(size=shape, dtype=torch.float32)
-
-
-def empty_bytes(like: Tensor, count: int) -> Tensor:
-    """Allocate a workspace on `like`'s device."""
-    return like.new_empty(count, dtype=torch.uint8)
+def empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Allocate on `like`'s device."""
+    return like.new_empty(size=shape, dtype=dtype)
 
 
 def upload(name: str, array: NDArray[Any], like: Tensor) -> Tensor:

@@ -49,6 +49,15 @@ def test_results_are_like_q(device, dtype, kind):
     assert_attends(out, *inputs)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_results_are_ordinary_tensors_of_the_current_mode(device, mode):
+    with mode():
+        out = regard.attention(*require_a_backend(qkv(device, torch.float16)))
+        assert out.is_inference() == torch.is_inference_mode_enabled()
+        assert out.is_contiguous()
+        assert out.resize_(2 * out.numel()).fill_(1).all()
+
+
 @pytest.mark.parametrize("kind", [torch.Tensor, Plain])
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
 def test_fp8_keys(dtype, kind):

@@ -1,0 +1,40 @@
+#include "torch_memory.hpp"
+
+#include "regard/limits.hpp"
+#include "values.hpp"
+
+namespace regard::python {
+namespace {
+
+/// The allocator that compiled graphs call, or None where `new_empty` would do something more:
+/// keep a subclass, change the device, or fill the tensor for determinism.
+nb::handle direct_allocator(const Array& like) {
+  static constinit Imported plain_tensor(kTorchModule, "Tensor");
+  static constinit Imported is_deterministic(kTorchModule, "is_deterministic");
+  static constinit Imported current_gpu(kTorchModule, "current_gpu");
+  static constinit Imported on_host(kTorchModule, "empty_on_host");
+  static constinit Imported on_current_gpu(kTorchModule, "empty_on_current_gpu");
+  if (!like.object.type().is(*plain_tensor) || !is_deterministic().is(Py_False)) return Py_None;
+  const Device device = like.view.device;
+  if (device.type == DeviceType::cpu) return *on_host;
+  if (device.type != DeviceType::cuda || nb::cast<int>(current_gpu()) != device.index) {
+    return Py_None;
+  }
+  return *on_current_gpu;
+}
+
+}  // namespace
+
+nb::object empty_tensor(const Array& like, const TensorView& shape, nb::handle dtype) {
+  const nb::object sizes = to_tuple(shape.shape, shape.rank);
+  // The shape has not been checked yet, and the strides of any other might overflow.
+  if (const std::int64_t elements = shape.elements(); elements > 0 && elements <= kMaxElements) {
+    if (const nb::handle allocate = direct_allocator(like); !allocate.is_none()) {
+      return allocate(sizes, to_tuple(shape.contiguous_at(nullptr).strides, shape.rank), dtype);
+    }
+  }
+  static constinit Imported empty(kTorchModule, "empty");
+  return empty(like.object, sizes, dtype);
+}
+
+}  // namespace regard::python
