@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ._deferred import is_deferred, is_packing, resolve
-from ._layers import eager_keywords, selection_options
+from ._layers import eager_keywords, selection_key, selection_options
 from ._lazy import LazyMask, TracedMask
 from ._lengths import Options
 from ._operator import run_traced
@@ -114,8 +114,9 @@ def _refuse_the_unserved(layer: nn.Module, keywords: dict[str, Any]) -> None:
         raise ValueError(
             'block_indices was given, which Regard does not take; use attn_implementation="sdpa"'
         )
+    used = eager_keywords(type(layer)) if keywords else ()
     for name in keywords:
-        if name in eager_keywords(type(layer)) and keywords[name] is not None:
+        if name in used and keywords[name] is not None:
             raise ValueError(
                 f"{name} was given, which {type(layer).__name__}'s eager attention uses and Regard "
                 'does not take; use attn_implementation="eager"'
@@ -151,6 +152,18 @@ def attention_forward(
     """
     refuse_dropout(dropout)
     _refuse_the_unserved(module, keywords)
+    settings = None
+    if (
+        not torch.compiler.is_compiling()
+        and type(attention_mask) is LazyMask
+        and attention_mask.contents.additive is None
+        and s_aux is position_bias is indices is cu_seq_lens_q is cu_seq_lens_k is None
+    ):
+        # In decoding the host sets the pace, and most layers do just what the one before did.
+        settings = selection_key(module), scaling, softcap, sliding_window
+        if (out := attention_mask.contents.plans.repeat(settings, query, key, value)) is not None:
+            return out, None
+
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     (batch, queries, _, _), keys = q.shape, k.shape[1]
 
@@ -191,4 +204,4 @@ def attention_forward(
         return run_traced(q, k, v, options), None
     if is_deferred(options):  # A compiled part of the model made the mask.
         options = resolve(q, k, options)
-    return run(q, k, v, options, visibility.plans if indices is None else None), None
+    return run(q, k, v, options, visibility.plans if indices is None else None, settings), None

@@ -88,7 +88,8 @@ def resolve(q: Tensor, k: Tensor, options: Options) -> Options:
     rest = {name: value for name, value in options.items() if name not in _NAMES}
     pattern = Pattern(options["causal"], options["window"], options.get(_SEQUENCE_IDS))
     extent = Extent(q.shape[0], q.shape[1], k.shape[1], int(options[_FIRST_QUERY]), q.device)
-    lengths = lengths_for(pattern, options.get(_OUTLINE), extent)
+    rows = options.get(_OUTLINE)
+    lengths = lengths_for(pattern, None if rows is None else rows.tolist(), extent)
     if lengths is not None:
         return rest | lengths
     mask = _visible(pattern, options.get(_PADDING), extent)

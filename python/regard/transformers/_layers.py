@@ -57,6 +57,12 @@ def _role(layer: nn.Module) -> tuple[str, bool]:
     return role
 
 
+def selection_key(layer: nn.Module) -> tuple[Any, ...]:
+    """Equal for layers whose `selection_options` are. Not for use under `torch.compile`."""
+    kept = vars(layer)
+    return kept.get("_regard_role") or _role(layer), kept.get("_regard_backend")
+
+
 def selection_options(layer: nn.Module, causal: bool) -> dict[str, Any]:
     """The options of a call that depend only on which layer makes it."""
     bidirectional_type, vision = _role(layer)

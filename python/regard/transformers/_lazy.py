@@ -33,7 +33,7 @@ class Contents:
         self.boolean: Tensor | None = None
         # Once handed out, it may be written to, so it alone is valid.
         self.additive: Tensor | None = None
-        self.plans: Plans = {}
+        self.plans = Plans()
 
     def visible(self) -> Tensor:
         """The boolean form."""

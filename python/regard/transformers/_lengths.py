@@ -10,6 +10,7 @@ from ._blocks import block_ranges
 from ._pattern import Pattern
 
 Options = dict[str, Any]
+Outline = list[list[int]]
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,18 @@ def outline(padding: Tensor) -> Tensor:
     return torch.stack([leading, padding.shape[-1] - trailing, padding.sum(-1)], -1)
 
 
-def _spans(padding_outline: Tensor) -> list[range] | None:
-    """Each row's real tokens, or None if a row has a hole. Synchronises once."""
-    rows = padding_outline.tolist()
+def outline_now(padding: Tensor) -> Outline:
+    """As `outline`, on the host. One copy takes less time than launching its ten kernels."""
+    rows = []
+    for row in map(bytes, padding.cpu().contiguous().numpy()):
+        start, stop = max(row.find(True), 0), row.rfind(True) + 1
+        has_holes = row.find(False, start, stop) >= 0
+        rows.append([start, stop, row.count(True) if has_holes else stop - start])
+    return rows
+
+
+def _spans(rows: Outline) -> list[range] | None:
+    """Each row's real tokens, or None if a row has a hole."""
     if any(count not in (0, stop - start) for start, stop, count in rows):
         return None
     return [range(start, stop) if count else range(0) for start, stop, count in rows]
@@ -100,7 +110,7 @@ def _prefix(pattern: Pattern, spans: list[range], extent: Extent) -> Options | N
 
 
 def lengths_for(
-    pattern: Pattern, padding_outline: Tensor | None, extent: Extent, steady: bool = False
+    pattern: Pattern, padding_outline: Outline | None, extent: Extent, steady: bool = False
 ) -> Options | None:
     """The options that stand for the mask, or None if there are none.
 

@@ -9,7 +9,7 @@ from transformers import masking_utils
 
 from ._deferred import deferred_lengths
 from ._lazy import Contents, LazyMask, TracedMask
-from ._lengths import Extent, lengths_for, outline
+from ._lengths import Extent, lengths_for, outline_now
 from ._pattern import MaskFunction, recognise
 
 
@@ -48,7 +48,7 @@ def create_mask(
         else:
             # This is how transformers marks a step that `generate` may compile.
             steady = q_length == 1 and not allow_is_causal_skip
-            rows = None if padding is None else outline(padding)
+            rows = None if padding is None else outline_now(padding)
             lengths = lengths_for(pattern, rows, extent, steady)
 
     hides_nothing = allow_is_bidirectional_skip and lengths is not None and not lengths

@@ -23,7 +23,7 @@ class _Pass:
     """What one forward pass's layers share: a plan for whole images, and one for windows."""
 
     def __init__(self) -> None:
-        self.plans: Plans = {}
+        self.plans = Plans()
         # Each entry holds the original, so that no other tensor can take its id.
         self._offsets: dict[tuple[int, torch.device], tuple[Tensor, Tensor]] = {}
 

@@ -207,3 +207,43 @@ def test_real_queries_see_what_sdpas_mask_shows_them(arguments):
     padding = arguments["attention_mask"]
     real = ... if padding is None else padding[:, -queries:]
     assert_close(out[:, :, 0][real], (visible / visible.sum(-1, keepdim=True).clamp(min=1))[real])
+
+
+def test_layers_that_share_a_mask_share_nothing_in_which_they_differ():
+    padding = torch.tensor([[0, 1, 1, 1, 1], [1, 1, 1, 1, 1]], dtype=torch.bool)
+    q, k, v = torch.randn(3, 2, 4, 5, 8)
+    forced = torch.nn.Module()
+    vars(forced)["_regard_backend"] = "reference"
+    calls = [
+        ((LAYER, q, k, v), {}),
+        ((LAYER, v, q, k), {}),
+        ((LAYER, q, k, v), {"scaling": 2.0}),
+        ((LAYER, q, k, v), {"softcap": 0.5}),
+        ((LAYER, q, k, v), {"s_aux": torch.zeros(4)}),
+        ((LAYER, q, k[:, :2], v[:, :2]), {}),
+        ((LAYER, q, k.mT.contiguous().mT, v), {}),
+        ((LAYER, q.half(), k.half(), v.half()), {}),
+        ((forced, q, k, v), {}),
+    ]
+
+    def results(mask_for_each_call):
+        with regard.transformers.record() as selections:
+            outs = [
+                attention(*arguments, mask_for_each_call(), **keywords)[0]
+                for arguments, keywords in calls
+                for _ in range(2)
+            ]
+            with torch.autocast("cpu"):
+                outs.append(attention(forced, q, k, v, mask_for_each_call())[0])
+        return outs, [selection.backend for selection in selections]
+
+    shared = create_mask(2, 5, 5, attention_mask=padding)
+    outs, backends = results(lambda: shared)
+    wanted_outs, wanted_backends = results(lambda: create_mask(2, 5, 5, attention_mask=padding))
+    torch.testing.assert_close(outs, wanted_outs, rtol=0, atol=0)
+    assert backends == wanted_backends
+
+    shared[:, :, :, 1] = -math.inf
+    torch.testing.assert_close(
+        attention(forced, q, k, v, shared)[0], attention(forced, q, k, v, shared.clone())[0]
+    )
