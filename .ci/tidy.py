@@ -27,8 +27,12 @@ def shared_flags(words):
     return flags
 
 
-def cuda_flags(nvcc):
-    toolkit = Path(nvcc).resolve().parent.parent
+def needs_cuda(source):
+    """For a file that the build does not compile."""
+    return source.is_relative_to(ROOT / "src") or "#include <cuda" in source.read_text()
+
+
+def cuda_flags(toolkit):
     return [
         *("-x", "cuda", "--cuda-host-only", "-nocudalib", "-Wno-unknown-cuda-version"),
         *(f"--cuda-path={toolkit}", "-isystem", str(toolkit / "include" / "cccl")),
@@ -61,18 +65,20 @@ def main(build, *names):
             continue  # The same code as the library's.
         commands.setdefault(source, []).append(shlex.split(entry["command"]))
     compiler = os.environ.get("CXX", "c++")
-    with_cuda = any(source.suffix == ".cu" for source in commands)
+    nvcc = next((built[0][0] for source, built in commands.items() if source.suffix == ".cu"), None)
+    toolkit = nvcc and Path(nvcc).resolve().parent.parent
+    plain = [compiler, f"-I{ROOT}/src", *(["-isystem", f"{toolkit}/include"] if toolkit else [])]
 
     with tempfile.TemporaryDirectory() as stand_ins:
         write_stand_ins(Path(stand_ins), compiler)
         jobs = []
         for source in (Path(name).resolve() for name in names):
-            if source not in commands and source.is_relative_to(ROOT / "src") and not with_cuda:
+            if source not in commands and not toolkit and needs_cuda(source):
                 print(f"clang-tidy: skipped {source.relative_to(ROOT)}, as the build is CPU-only")
                 continue
             # A file may be built once for each instruction set, or, as a fuzzer is, elsewhere.
-            for words in commands.get(source, [[compiler, f"-I{ROOT}/src"]]):
-                cuda = cuda_flags(words[0]) if source.suffix == ".cu" else []
+            for words in commands.get(source, [plain]):
+                cuda = cuda_flags(toolkit) if source.suffix == ".cu" else []
                 jobs.append((source, [*shared_flags(words), *cuda, "-idirafter", stand_ins]))
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             passed = list(pool.map(tidy, jobs))

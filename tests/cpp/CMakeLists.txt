@@ -4,6 +4,7 @@ add_test(NAME example_builds_against_the_installed_package
     -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/cpp
     -DSCRATCH=${CMAKE_CURRENT_BINARY_DIR}/installed_package
     -DCONFIG=$<CONFIG>
+    -DCPU_ONLY=$<NOT:$<BOOL:${REGARD_WITH_CUDA}>>
     -DCOMPILER=${CMAKE_CXX_COMPILER}
     "-DFLAGS=${CMAKE_CXX_FLAGS}"
     "-DGENERATOR=${CMAKE_GENERATOR}"
