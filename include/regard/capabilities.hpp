@@ -122,6 +122,9 @@ struct Capabilities {
   Sizes head_sizes = Sizes::any().up_to(kMaxHeadSize);
   Sizes block_sizes = Sizes::none();
   EnumSet<Feature> features = {};
+  /// Unless empty, these take the place of `head_sizes` for latent attention.
+  Sizes latent_head_sizes = Sizes::none();
+  Sizes latent_value_sizes = Sizes::none();
 };
 
 /// Throws `InvalidArgument` for a declaration that makes no sense, such as a step of 0.

@@ -74,6 +74,8 @@ Capabilities to_capabilities(nb::handle declared) {
       .head_sizes = to_sizes(declared, "head_sizes").up_to(kMaxHeadSize),
       .block_sizes = to_sizes(declared, "block_sizes"),
       .features = to_set(declared, "features", parse_feature),
+      .latent_head_sizes = to_sizes(declared, "latent_head_sizes").up_to(kMaxHeadSize),
+      .latent_value_sizes = to_sizes(declared, "latent_value_sizes").up_to(kMaxHeadSize),
   };
   if (!is_known(capabilities.device)) {
     fail("device is '", name_of(capabilities.device),
@@ -90,7 +92,9 @@ nb::object to_python(const Capabilities& declared) {
       "attn_types"_a = names_of(declared.attn_types), "dtypes"_a = names_of(declared.dtypes),
       "kv_cache_dtypes"_a = names_of(declared.kv_cache_dtypes),
       "head_sizes"_a = Sizes(declared.head_sizes), "block_sizes"_a = Sizes(declared.block_sizes),
-      "features"_a = names_of(declared.features));
+      "features"_a = names_of(declared.features),
+      "latent_head_sizes"_a = Sizes(declared.latent_head_sizes),
+      "latent_value_sizes"_a = Sizes(declared.latent_value_sizes));
 }
 
 void bind_capabilities(nb::module_& module) {

@@ -118,6 +118,8 @@ class Capabilities:
         compute_capabilities: Of a GPU: 90 is SM 9.0.
         kv_cache_dtypes: Taken for keys and values, beside the queries' own dtype.
         block_sizes: Of paged keys; empty if the backend takes none.
+        latent_head_sizes: Unless empty, these take the place of `head_sizes` for latent attention.
+        latent_value_sizes: Likewise, for its values.
     """
 
     device: str = "cpu"
@@ -128,3 +130,5 @@ class Capabilities:
     head_sizes: Sizes = _ANY_HEAD_SIZE
     block_sizes: Sizes = _NO_SIZE
     features: Set[str] = frozenset()
+    latent_head_sizes: Sizes = _NO_SIZE
+    latent_value_sizes: Sizes = _NO_SIZE

@@ -95,7 +95,9 @@ void validate(const Capabilities& capabilities) {
   for (const auto& [name, sizes] :
        {std::pair{"compute_capabilities", capabilities.compute_capabilities},
         std::pair{"head_sizes", capabilities.head_sizes},
-        std::pair{"block_sizes", capabilities.block_sizes}}) {
+        std::pair{"block_sizes", capabilities.block_sizes},
+        std::pair{"latent_head_sizes", capabilities.latent_head_sizes},
+        std::pair{"latent_value_sizes", capabilities.latent_value_sizes}}) {
     if (sizes.step < 1 || sizes.least < 1) {
       fail(name, " has a step of ", sizes.step, " from ", sizes.least, "; each must be at least 1");
     }
@@ -132,9 +134,12 @@ std::vector<Reason> check(const Capabilities& capabilities, const Config& config
     if (capabilities.dtypes.contains(config.dtype)) cache_dtypes.insert(config.dtype);
     require("kv_cache_dtype", config.kv_cache_dtype, cache_dtypes);
   }
-  require("head_size", config.head_size, capabilities.head_sizes);
+  const auto sizes = [&](const Sizes& latent) {
+    return config.use_mla && latent.first_from(1) ? latent : capabilities.head_sizes;
+  };
+  require("head_size", config.head_size, sizes(capabilities.latent_head_sizes));
   if (config.value_size != config.head_size) {
-    require("value_size", config.value_size, capabilities.head_sizes);
+    require("value_size", config.value_size, sizes(capabilities.latent_value_sizes));
   }
   if (config.block_size) require("block_size", *config.block_size, capabilities.block_sizes);
   for (const FeatureRow& row : kFeatures) {

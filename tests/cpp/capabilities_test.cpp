@@ -71,6 +71,23 @@ TEST(Capabilities, EveryReasonIsListedWithWhatWasAskedAndOffered) {
   }
 }
 
+TEST(Capabilities, LatentSizesApplyToLatentAttentionAlone) {
+  const Capabilities declared{.head_sizes = Sizes::any().up_to(256),
+                              .block_sizes = Sizes::any(),
+                              .features = {Feature::mla, Feature::value_size},
+                              .latent_head_sizes = Sizes::exactly(576),
+                              .latent_value_sizes = Sizes::exactly(512)};
+  const auto refusals = [&](int head_size, int value_size, bool latent) {
+    const Config config{
+        .head_size = head_size, .value_size = value_size, .block_size = 64, .use_mla = latent};
+    return codes(check(declared, config, host()));
+  };
+  EXPECT_EQ(refusals(576, 512, true), Names{});
+  EXPECT_EQ(refusals(576, 512, false), (Names{"head_size", "value_size"}));
+  EXPECT_EQ(refusals(192, 128, true), (Names{"head_size", "value_size"}));
+  EXPECT_EQ(refusals(192, 128, false), Names{});
+}
+
 TEST(Sizes, HoldTheMultiplesWithinTheirBounds) {
   constexpr Sizes kSizes = Sizes::multiples_of(8).up_to(128);
   for (const int size : {8, 72, 128}) EXPECT_TRUE(kSizes.contains(size)) << size;

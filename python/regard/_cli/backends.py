@@ -45,6 +45,9 @@ def _plain(capabilities: regard.Capabilities) -> dict[str, str | list[str]]:
     fields = {f.name: getattr(capabilities, f.name) for f in dataclasses.fields(capabilities)}
     if capabilities.device != "cuda":
         del fields["compute_capabilities"]
+    for name in ("latent_head_sizes", "latent_value_sizes"):
+        if fields[name] == regard.Sizes(most=0):
+            fields[name] = capabilities.head_sizes if "mla" in capabilities.features else "none"
     return {
         name: sorted(value) if isinstance(value, frozenset) else str(value)
         for name, value in fields.items()

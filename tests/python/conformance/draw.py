@@ -73,17 +73,20 @@ class Draw:
             return k_lens, k_lens
         return [self.choice([1, length(), length()]) for _ in k_lens], k_lens
 
-    def head_size(self, kv_dtype, least=1):
+    def head_size(self, kv_dtype, latent=False):
         step = 1 if "unaligned" in self.offered.features else 16 // kv_dtype.itemsize
         sizes = [size for size in _HEAD_SIZES if size in self.offered.head_sizes]
-        return self.choice([size for size in sizes if size % step == 0 and size >= least])
+        if latent:
+            sizes += [size for size in (320, 512, 576) if size in self.offered.latent_head_sizes]
+            sizes = [size for size in sizes if size >= 32]
+        return self.choice([size for size in sizes if size % step == 0])
 
     def problem(self):
         dtype = kv_dtype = DTYPES[self.choice(sorted(self.offered.dtypes))]
         if self.demand == "fp8" or (self.offered.kv_cache_dtypes and self.chance(0.2)):
             kv_dtype = DTYPES[self.choice(sorted(self.offered.kv_cache_dtypes) or ["float8_e4m3"])]
         latent = self.uses("mla", 0.05) and self.demand != "padding"
-        size = value_size = self.head_size(kv_dtype, least=32 if latent else 1)
+        size = value_size = self.head_size(kv_dtype, latent)
         while not latent and value_size == size and self.uses("value_size"):
             value_size = self.head_size(kv_dtype)
         kv_heads = self.choice([1, 1, 2, 3])
@@ -113,7 +116,7 @@ class Draw:
             filler=self.choice([math.nan, math.inf]),
         )
         if latent:
-            problem.v = problem.k[..., : size - 16]
+            problem.v = problem.k[..., : min(size - 16, 512)]
         problem.options |= self.plain_options(sequences) | self.array_options(sequences, problem)
         if self.chance(0.2):
             problem.options = {name: _strided(value) for name, value in problem.options.items()}

@@ -113,13 +113,17 @@ class Backend:
             "mla": paged and value_size < size and v.data_ptr() == k.data_ptr(),
             "unaligned": not all(map(memory.has_aligned_rows, (q, k, v, out))),
         }
+
+        def sizes(latent):
+            return latent if needs["mla"] and latent != regard.Sizes(most=0) else offered.head_sizes
+
         fits = {
             "attn_type": attn_type in offered.attn_types,
             "dtype": _DTYPE_NAMES[q.dtype] in offered.dtypes,
             "kv_cache_dtype": k.dtype == q.dtype
             or _DTYPE_NAMES[k.dtype] in offered.kv_cache_dtypes,
-            "head_size": size in offered.head_sizes,
-            "value_size": value_size == size or value_size in offered.head_sizes,
+            "head_size": size in sizes(offered.latent_head_sizes),
+            "value_size": value_size == size or value_size in sizes(offered.latent_value_sizes),
             "block_size": not paged or k.shape[1] in offered.block_sizes,
         }
         lacking = {feature for feature, needed in needs.items() if needed} - offered.features
