@@ -9,6 +9,11 @@ PAGE = Path(__file__).with_name("backends.md")
 TABLE = re.compile(r"(?<=<!-- capability_table\.py writes this table\. -->\n\n).*?\n(?=\n)", re.S)
 
 
+def latent_sizes(declared):
+    both = str(declared.latent_head_sizes), str(declared.latent_value_sizes)
+    return "" if both == ("none", "none") else "; ".join(both)
+
+
 def table():
     declared = regard.backends()
     rows = [["", *(f"`{name}`" for name in declared)], ["---"] * (len(declared) + 1)]
@@ -19,6 +24,7 @@ def table():
     add("Device", lambda one: one.device)
     add("Compute capability", lambda one: one.compute_capabilities if one.device == "cuda" else "")
     add("Head sizes", lambda one: one.head_sizes)
+    add("Latent head and value sizes, if others", latent_sizes)
     add("Block sizes", lambda one: one.block_sizes)
     sets = {"attn_types": "{}", "dtypes": "{}", "kv_cache_dtypes": "{} cache", "features": "`{}`"}
     for field, label in sets.items():

@@ -51,6 +51,8 @@ add_subdirectory(measure)
 
 if(REGARD_WITH_CUDA)
   target_sources(regard PRIVATE
+    device/combine.cu
+    device/key_lists.cu
     device/tickets.cu
     platform/cuda/merge.cu
     platform/cuda/platform.cpp

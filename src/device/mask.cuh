@@ -5,14 +5,12 @@
 #include <cmath>
 #include <cstdint>
 
+#include "device/array.cuh"
 #include "device/ptx.cuh"
 #include "device/sequences.cuh"
 #include "regard/request.hpp"
 
 namespace regard::device {
-
-/// The column of an accumulator's element, counted from the lane's first.
-constexpr int column(int element) { return 8 * (element / 4) + element % 2; }
 
 /// Half-open; empty if `end <= begin`.
 struct KeyRange {
@@ -47,29 +45,57 @@ struct BandMask {
   __device__ KeyRange seen_by_all(int first, int last, int keys) const {
     return {seen_by(last, keys).begin, seen_by(first, keys).end};
   }
+};
 
-  /// Sets the hidden scores to -inf in a warp's 16-row accumulator, whose first column is key
-  /// `first_key`. The lane's two rows stand at `positions`, and all 16 see the keys in `common`.
-  template <int kCount>
-  __device__ void apply(float (&scores)[kCount], const int (&positions)[2], KeyRange common,
-                        int first_key, int keys) const {
-    const int lane_key = first_key + 2 * (lane_index() % 4);
-    const KeyRange rows[2] = {seen_by(positions[0], keys), seen_by(positions[1], keys)};
-    // Most edge tiles have one edge, and each comparison costs as much as scaling the score.
-    if (first_key < common.begin) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        if (column(i) < rows[i / 2 % 2].begin - lane_key) scores[i] = -INFINITY;
+/// The band, and `prefix_ranges`: a query also sees each range that it stands in.
+struct Visibility {
+  BandMask band;
+  Array prefix_ranges;
+  int prefix_count;
+
+  static Visibility of(const Request& request) {
+    const Batch& batch = request.batch;
+    return {BandMask::of(batch.window, request.config.causal), Array::of(batch.prefix_ranges),
+            static_cast<int>(batch.prefix_ranges.shape[1])};
+  }
+
+  /// The keys that some query at positions `first` to `last` sees. A range that holds a query
+  /// touches that query's band, so together they are one run.
+  __device__ KeyRange seen_by_any(int sequence, int first, int last, int keys) const {
+    KeyRange seen = band.seen_by_any(first, last, keys);
+    const Array& ranges = prefix_ranges;
+#pragma unroll 1
+    for (int n = 0; n < prefix_count; ++n) {
+      const std::int64_t begin = max(ranges.index(ranges.at(sequence, n, 0)), std::int64_t{0});
+      const std::int64_t end = min(ranges.index(ranges.at(sequence, n, 1)), std::int64_t{keys});
+      if (begin < end && begin <= last && first < end) {
+        seen = {min(seen.begin, static_cast<int>(begin)), max(seen.end, static_cast<int>(end))};
       }
     }
-    if (first_key + 2 * kCount > common.end) {
-      const int ends[2] = {max(rows[0].end, 0) - lane_key, max(rows[1].end, 0) - lane_key};
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        if (column(i) >= ends[i / 2 % 2]) scores[i] = -INFINITY;
-      }
-    }
+    return seen;
   }
 };
+
+/// Sets the hidden scores to -inf in a warp's 16-row accumulator, whose first column is key
+/// `first_key`. The lane's two rows see `rows`, and all 16 see the keys in `common`.
+template <int kCount>
+__device__ void hide_unseen(float (&scores)[kCount], const KeyRange (&rows)[2], KeyRange common,
+                            int first_key) {
+  const int lane_key = first_key + 2 * (lane_index() % 4);
+  // Most edge tiles have one edge, and each comparison costs as much as scaling the score.
+  if (first_key < common.begin) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (column(i) < rows[i / 2 % 2].begin - lane_key) scores[i] = -INFINITY;
+    }
+  }
+  if (first_key + 2 * kCount > common.end) {
+    const int ends[2] = {max(rows[0].end, 0) - lane_key, max(rows[1].end, 0) - lane_key};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (column(i) >= ends[i / 2 % 2]) scores[i] = -INFINITY;
+    }
+  }
+}
 
 }  // namespace regard::device

@@ -14,9 +14,9 @@ class Pipeline {
  public:
   __device__ static int stage(std::uint32_t step) { return static_cast<int>(step % kStages); }
 
-  __device__ void init(int consumer_warps) {
+  __device__ void init(int consumer_warps, int producer_warps = 1) {
     for (int i = 0; i < kStages; ++i) {
-      mbarrier_init(shared_address(&full_[i]), 1);
+      mbarrier_init(shared_address(&full_[i]), producer_warps);
       mbarrier_init(shared_address(&empty_[i]), consumer_warps);
     }
   }
@@ -40,6 +40,17 @@ class Pipeline {
     wait_empty(step);
     if (elect_one()) expect(step, bytes);
     return shared_address(&full_[stage(step)]);
+  }
+
+  /// For a stage that a whole warp fills itself, with stores or with `copy_async`.
+  __device__ void publish(std::uint32_t step) {
+    __syncwarp();
+    if (elect_one()) mbarrier_arrive(shared_address(&full_[stage(step)]));
+  }
+
+  __device__ void publish_copies(std::uint32_t step) {
+    mbarrier_track_copies(shared_address(&full_[stage(step)]));
+    publish(step);
   }
 
   // The consumers' side, called by whole warps.

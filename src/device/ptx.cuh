@@ -25,6 +25,15 @@ __device__ inline int lane_index() { return static_cast<int>(threadIdx.x) % kWar
 /// Tells the compiler that all lanes hold this value, so that it may use the uniform datapath.
 __device__ inline int warp_uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 
+template <class T>
+__device__ T* from_lane(T* address, int lane) {
+  return reinterpret_cast<T*>(
+      __shfl_sync(kWholeWarp, reinterpret_cast<std::uint64_t>(address), lane));
+}
+
+/// The column of a tensor-core accumulator's element, counted from the lane's first.
+constexpr int column(int element) { return 8 * (element / 4) + element % 2; }
+
 __device__ inline std::uint32_t warp_sum(std::uint32_t value) {
 #if __CUDA_ARCH__ >= 800
   return __reduce_add_sync(kWholeWarp, value);
@@ -63,11 +72,19 @@ __device__ inline float exp2_approx(float x) {
 template <class Element>
 __device__ inline std::uint32_t pack(float low, float high) {
   std::uint32_t pair = 0;
+#if __CUDA_ARCH__ >= 800
   if constexpr (std::is_same_v<Element, __half>) {
     asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
   } else {
     asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
   }
+#else
+  if constexpr (std::is_same_v<Element, __half>) {
+    pair = __half_as_ushort(low) | __half_as_ushort(high) << 16U;
+  } else {
+    pair = __bfloat16_as_ushort(low) | __bfloat16_as_ushort(high) << 16U;
+  }
+#endif
   return pair;
 }
 
@@ -110,6 +127,12 @@ __device__ inline void copy_async(SharedAddress to, const void* from, bool real)
       "l"(from), "r"(static_cast<int>(real)));
 }
 
+/// Likewise, but reads only the first `bytes`, from 0 to 16.
+__device__ inline void copy_async_part(SharedAddress to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(bytes));
+}
+
 __device__ inline void copy_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Barriers in shared memory.
@@ -125,6 +148,11 @@ __device__ inline void mbarrier_arrive(SharedAddress barrier) {
 __device__ inline void mbarrier_arrive_expecting(SharedAddress barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
+}
+
+/// The barrier's phase will also wait for the copies that this thread has started.
+__device__ inline void mbarrier_track_copies(SharedAddress barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 /// Returns once the phase of this parity is complete.
@@ -163,6 +191,24 @@ __device__ inline void tma_load(SharedAddress to, const CUtensorMap& map, Tensor
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(to),
       "l"(&map), "r"(barrier), "r"(at.x0), "r"(at.x1), "r"(at.x2), "r"(at.x3)
+      : "memory");
+}
+
+/// How L2 should keep what a load brings: `once` lets it go first.
+__device__ inline std::uint64_t cache_policy(bool once) {
+  std::uint64_t first = 0;
+  std::uint64_t normal = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return once ? first : normal;
+}
+
+__device__ inline void tma_load(SharedAddress to, const CUtensorMap& map, TensorCoordinates at,
+                                SharedAddress barrier, std::uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(to),
+      "l"(&map), "r"(barrier), "r"(at.x0), "r"(at.x1), "r"(at.x2), "r"(at.x3), "l"(policy)
       : "memory");
 }
 
@@ -213,16 +259,20 @@ __device__ inline void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// Programmatic dependent launch.
+// Programmatic dependent launch, from SM 9.0. Earlier GPUs run one kernel after another.
 
 /// Returns once the stream's earlier kernels have finished and their writes are visible.
 __device__ inline void wait_for_earlier_grids() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 /// Lets the stream's next kernel set itself up, as far as its own wait.
 __device__ inline void admit_later_grids() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
 }
 
 }  // namespace regard::device

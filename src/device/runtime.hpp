@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <new>
 #include <string_view>
@@ -33,6 +34,32 @@ inline void load_kernel(const void* function, int shared_bytes) {
 inline dim3 grid_size(std::int64_t blocks, std::int64_t rows = 1) {
   return {static_cast<unsigned>(std::clamp<std::int64_t>(blocks, 1, 1 << 30)),
           static_cast<unsigned>(std::clamp<std::int64_t>(rows, 1, 65535))};
+}
+
+struct Launch {
+  dim3 grid;
+  int threads;
+  int shared_bytes;
+  cudaStream_t stream;
+  /// The kernel may start while the one before it runs, and calls `wait_for_earlier_grids`.
+  bool overlap = false;
+};
+
+template <class Params>
+void launch_kernel(const void* function, const Params& params, const Launch& launch,
+                   std::string_view what) {
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{};
+  config.gridDim = launch.grid;
+  config.blockDim = dim3(launch.threads);
+  config.dynamicSmemBytes = launch.shared_bytes;
+  config.stream = launch.stream;
+  config.attrs = &overlap;
+  config.numAttrs = launch.overlap ? 1 : 0;
+  std::array<void*, 1> arguments{const_cast<Params*>(&params)};  // The runtime only copies it.
+  check_cuda(cudaLaunchKernelExC(&config, function, arguments.data()), what);
 }
 
 /// Makes a device current on this thread for a scope.

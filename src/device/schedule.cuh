@@ -23,14 +23,19 @@ struct QueryTile {
 class TicketQueue {
  public:
   __device__ explicit TicketQueue(TicketCounter* counter, std::uint32_t ticket = blockIdx.x)
-      : counter_(counter), next_(ticket) {}
+      : counter_(counter), next_(ticket), given_(gridDim.x) {}
+
+  /// One of a counter's two queues, whose first `given` tickets are known without drawing.
+  __device__ TicketQueue(TicketCounter* counter, int queue, std::uint32_t given,
+                         std::uint32_t ticket)
+      : counter_(counter), queue_(queue), next_(ticket), given_(given) {}
 
   /// Starts fetching the next ticket, so that the round trip hides behind other work.
   __device__ void draw() {
     if (counter_ == nullptr) {
       next_ += gridDim.x;
     } else if (lane_index() == 0) {
-      next_ = gridDim.x + atomicAdd(&counter_->drawn, 1U);
+      next_ = given_ + atomicAdd(&counter_->drawn[queue_], 1U);
     }
   }
 
@@ -40,12 +45,16 @@ class TicketQueue {
   __device__ void leave() const {
     if (counter_ == nullptr || lane_index() != 0) return;
     __threadfence();
-    if (atomicInc(&counter_->left, gridDim.x - 1) == gridDim.x - 1) counter_->drawn = 0;
+    if (atomicInc(&counter_->left, gridDim.x - 1) == gridDim.x - 1) {
+      counter_->drawn[0] = counter_->drawn[1] = 0;
+    }
   }
 
  private:
   TicketCounter* counter_;
+  int queue_ = 0;
   std::uint32_t next_;
+  std::uint32_t given_;
 };
 
 /// Maps rising tickets to query tiles; one warp walks the batch, a lane for each of 32 sequences.

@@ -1,7 +1,9 @@
 // Reading a batch's index arrays on the device, where nothing has checked them.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 
 #include "device/ptx.cuh"
 #include "regard/limits.hpp"
@@ -9,30 +11,36 @@
 
 namespace regard::device {
 
+/// For a `count` that is not negative.
+constexpr int ceil_div(int count, int size) {
+  return static_cast<int>((static_cast<unsigned>(count) + size - 1) / size);
+}
+
 /// One axis of int32 or int64 indices; null if absent.
 struct IndexArray {
-  const void* data = nullptr;
-  std::int64_t stride = 0;
+  const std::byte* data = nullptr;
+  std::int64_t stride = 0;  // In bytes.
   bool wide = false;
 
   static IndexArray of(const TensorView& view) {
-    return {view ? view.data : nullptr, view.strides[0], view.dtype == DType::int64};
+    return {static_cast<const std::byte*>(view ? view.data : nullptr),
+            view.strides[0] * size_of(view.dtype), view.dtype == DType::int64};
   }
 
-  __device__ std::int64_t operator[](std::int64_t index) const {
-    return wide ? static_cast<const std::int64_t*>(data)[index * stride]
-                : static_cast<const std::int32_t*>(data)[index * stride];
-  }
+  __device__ const std::byte* at(std::int64_t index) const { return data + index * stride; }
 
   __device__ void prefetch(std::int64_t index) const {
-    if (data != nullptr)
-      prefetch_to_l2(static_cast<const char*>(data) + index * stride * (wide ? 8 : 4));
+    if (data != nullptr) prefetch_to_l2(at(index));
   }
 
-  /// The entry, forced into [0, most].
-  __device__ int clamped(int index, int most) const {
-    const std::int64_t value = (*this)[index];
-    return value < 0 ? 0 : static_cast<int>(value < most ? value : most);
+  /// The entry, or `absent` if there is no array, forced into [0, most]. It has no branch, so that
+  /// several such loads are in flight together.
+  __device__ int clamped(int index, int most, int absent = 0) const {
+    const auto* words = reinterpret_cast<const int*>(at(index));
+    const int low = data == nullptr ? absent : words[0];
+    const int high = wide && data != nullptr ? words[1] : low >> 31;
+    const unsigned magnitude = high == 0 ? low : ~0U;
+    return high < 0 ? 0 : static_cast<int>(min(magnitude, static_cast<unsigned>(most)));
   }
 };
 
@@ -60,19 +68,24 @@ struct Sequences {
     lengths.prefetch(sequence);
   }
 
+  /// Counts tokens over the whole array.
+  __device__ std::int64_t flat_token(int sequence, int token) const {
+    return offsets.data == nullptr ? std::int64_t{sequence} * tokens + token : token;
+  }
+
   /// Lies within the token axis, whatever the arrays hold.
   __device__ Span span(int sequence) const {
-    if (offsets.data != nullptr) {
-      const int start = offsets.clamped(sequence, tokens);
-      return {start, max(offsets.clamped(sequence + 1, tokens) - start, 0)};
-    }
-    const int start = starts.data == nullptr ? 0 : starts.clamped(sequence, tokens);
-    const int room = tokens - start;
-    return {start, lengths.data == nullptr ? room : lengths.clamped(sequence, room)};
+    const bool ragged = offsets.data != nullptr;
+    const int start = (ragged ? offsets : starts).clamped(sequence, tokens);
+    const int next =
+        (ragged ? offsets : lengths).clamped(sequence + (ragged ? 1 : 0), tokens, tokens);
+    return {start, ragged ? max(next - start, 0) : min(next, tokens - start)};
   }
 };
 
 struct BatchSpans {
+  static constexpr int kPerSector = 4;  // Entries, if they are int64.
+
   Sequences queries;
   Sequences keys;
   int size = 0;
@@ -81,21 +94,36 @@ struct BatchSpans {
     return {Sequences::of(batch.queries), Sequences::of(batch.keys), static_cast<int>(batch.size)};
   }
 
+  /// Of a batch that is not empty.
+  int mean_queries() const {
+    return queries.offsets.data == nullptr ? queries.tokens : ceil_div(queries.tokens, size);
+  }
+
   /// Called by every thread of a grid. The schedule reads the lengths in order, all blocks at
   /// about the same time, so without this each cache miss would stall them all.
   __device__ void prefetch() const {
-    constexpr int kPerSector = 4;
     const std::int64_t sequence =
         (std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * kPerSector;
     if (sequence >= size) return;
     queries.prefetch(sequence);
     keys.prefetch(sequence);
   }
-};
 
-/// For a `count` that is not negative.
-constexpr int ceil_div(int count, int size) {
-  return static_cast<int>((static_cast<unsigned>(count) + size - 1) / size);
-}
+  /// Called by a warp. Starts bringing into L1 the lengths of 128 sequences from `first` on, by
+  /// copying some to a word of shared memory that is never read.
+  __device__ void warm(int first, SharedAddress discarded) const {
+    const int sequence = first + kPerSector * lane_index();
+    const auto copy = [&](const IndexArray& array) {
+      if (array.data != nullptr && sequence < size)
+        copy_word_through_l1(discarded, array.at(sequence));
+    };
+    for (const Sequences* side : {&queries, &keys}) {
+      copy(side->offsets);
+      copy(side->starts);
+      copy(side->lengths);
+    }
+    __syncwarp();
+  }
+};
 
 }  // namespace regard::device

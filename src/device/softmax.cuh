@@ -47,9 +47,10 @@ class OnlineSoftmax {
   __device__ void next_tile(const float (&scores)[kCount], float scale,
                             Register (&weights)[kCount / kPerRegister], float (&output)[kOutputs],
                             bool expect_larger = false) {
-    float sums[2] = {INFINITY, INFINITY};
+    float sums[2] = {};
     if (!expect_larger) exponentiate(scores, scale, weights, sums);
-    if (__builtin_expect(__any_sync(kWholeWarp, !(sums[0] + sums[1] <= kLargestSum)), 0)) {
+    const bool again = expect_larger || __any_sync(kWholeWarp, !(sums[0] + sums[1] <= kLargestSum));
+    if (__builtin_expect(again, 0)) {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         const float raised = fmaxf(row_max(scores, row) * scale, offset_[row]);
@@ -65,6 +66,19 @@ class OnlineSoftmax {
     }
     sum_[0] += sums[0];
     sum_[1] += sums[1];
+  }
+
+  /// Takes over the state of a warp that made these rows' weights for other channels.
+  template <int kOutputs>
+  __device__ void follow(const OnlineSoftmax& leader, float (&output)[kOutputs]) {
+    if (__any_sync(kWholeWarp,
+                   leader.offset_[0] != offset_[0] || leader.offset_[1] != offset_[1])) {
+      const float shrink[2] = {exp2_approx(offset_[0] - leader.offset_[0]),
+                               exp2_approx(offset_[1] - leader.offset_[1])};
+#pragma unroll
+      for (int i = 0; i < kOutputs; ++i) output[i] *= shrink[i / 2 % 2];
+    }
+    *this = leader;
   }
 
   /// The sum of a row's weights; 0 if it saw no key. Called by the whole warp.

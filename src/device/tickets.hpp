@@ -9,8 +9,8 @@ namespace regard::device {
 
 /// Zero before and after each launch.
 struct TicketCounter {
-  unsigned drawn;
-  unsigned left;  // Blocks that have drawn their last ticket.
+  unsigned drawn[2];  // A kernel may keep two queues.
+  unsigned left;      // Blocks that have drawn their last ticket.
 };
 
 /// A counter on the current device that only launches in this stream's order use: one for each

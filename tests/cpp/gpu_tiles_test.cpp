@@ -1,10 +1,12 @@
 // The GPU backends' choices of tile and split, which are made on the host.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
 #include "backends/cuda/tiles.hpp"
+#include "backends/hopper/splitting.hpp"
 #include "backends/hopper/tiles.hpp"
 #include "regard/regard.hpp"
 
@@ -36,6 +38,21 @@ Request dense(const Shape& shape, const Options& options = {}) {
   return make_request({.q = queries, .k = keys, .v = keys}, options);
 }
 
+/// A paged step, with room for `shape.keys` in each sequence. A `value_size` makes it latent.
+Request paged(const Shape& shape, Options options = {}, std::int64_t value_size = 0) {
+  constexpr std::int64_t kBlock = 16;
+  const std::int64_t blocks = shape.keys / kBlock;
+  const TensorView keys =
+      unread(DType::bfloat16, {shape.batch * blocks, kBlock, shape.kv_heads, shape.size});
+  TensorView values = keys;
+  if (value_size != 0) values.shape[3] = value_size;
+  const TensorView queries =
+      unread(DType::bfloat16, {shape.batch, shape.queries, shape.heads, shape.size});
+  options.block_table = unread(DType::int32, {shape.batch, blocks});
+  options.seq_lens = unread(DType::int32, {shape.batch});
+  return make_request({.q = queries, .k = keys, .v = values}, options);
+}
+
 hopper::TileShape hopper_tile(const Request& request) {
   return hopper::kTiles.at(hopper::choose_tile(request, kMultiprocessors)).shape;
 }
@@ -53,21 +70,77 @@ TEST(HopperTiles, HeadSizesRunOnTheNextLargerKernel) {
 
 TEST(HopperTiles, GrowWithTheLength) {
   for (const int size : {64, 72, 80, 96, 128}) {
-    EXPECT_EQ(hopper_tile(dense({.batch = 500, .queries = 40, .size = size})).queries(), 64);
-    EXPECT_GE(hopper_tile(dense({.batch = 8, .queries = 6000, .size = size})).queries(), 128);
+    EXPECT_EQ(hopper_tile(dense({.batch = 500, .queries = 40, .size = size})).rows(), 64);
+    EXPECT_GE(hopper_tile(dense({.batch = 8, .queries = 6000, .size = size})).rows(), 128);
   }
 }
 
 TEST(HopperTiles, ANarrowWindowCountsAsShort) {
-  EXPECT_EQ(hopper_tile(dense({.batch = 8, .queries = 6000}, {.window = {32, 32}})).queries(), 64);
+  EXPECT_EQ(hopper_tile(dense({.batch = 8, .queries = 6000}, {.window = {32, 32}})).rows(), 64);
 }
 
 TEST(HopperTiles, OneLongSequenceAmongShortOnesDecides) {
   const TensorView rows = unread(DType::bfloat16, {16000 + 999 * 20, 16, 80});
   Options options{.cu_seqlens_q = unread(DType::int32, {1001})};
-  EXPECT_EQ(hopper_tile(make_request({rows, rows, rows}, options)).queries(), 64);
+  EXPECT_EQ(hopper_tile(make_request({rows, rows, rows}, options)).rows(), 64);
   options.max_seqlen_q = options.max_seqlen_k = 16000;
-  EXPECT_GE(hopper_tile(make_request({rows, rows, rows}, options)).queries(), 128);
+  EXPECT_GE(hopper_tile(make_request({rows, rows, rows}, options)).rows(), 128);
+}
+
+TEST(HopperTiles, CoverEveryPagedHeadSize) {
+  for (int size = 8; size <= hopper::kLargestHead; size += 8) {
+    const hopper::TileShape decode = hopper_tile(paged({.queries = 1, .keys = 512, .size = size}));
+    const hopper::TileShape prefill = hopper_tile(paged({.queries = 512, .size = size}));
+    for (const hopper::TileShape& tile : {decode, prefill}) {
+      EXPECT_EQ(tile.kind, hopper::Kind::packed) << size;
+      EXPECT_GE(tile.head_size, size);
+      EXPECT_GE(tile.value_size, size);
+    }
+    EXPECT_EQ(decode.rows(), 64) << size;
+    EXPECT_GE(prefill.rows(), 128) << size;
+  }
+}
+
+TEST(HopperTiles, CoverEveryLatentSize) {
+  for (int size = 16; size <= hopper::kLatentTile.head_size; size += 8) {
+    for (const int value_size : {8, std::min(size - 8, hopper::kLatentTile.value_size)}) {
+      const hopper::TileShape tile =
+          hopper_tile(paged({.keys = 512, .size = size, .kv_heads = 1}, {}, value_size));
+      EXPECT_EQ(tile.latent(), size > hopper::kLargestHead) << size;
+      EXPECT_GE(tile.head_size, size);
+      EXPECT_GE(tile.value_size, value_size);
+    }
+  }
+}
+
+TEST(HopperTiles, OptionsAndUnpagedDecodingGetPackedTiles) {
+  EXPECT_TRUE(hopper_tile(dense({.queries = 500})).plain());
+  EXPECT_FALSE(hopper_tile(dense({.queries = 500}, {.softcap = 30})).plain());
+  EXPECT_FALSE(hopper_tile(dense({.queries = 1, .keys = 9000})).plain());
+  EXPECT_FALSE(hopper_tile(dense({.queries = 1, .keys = 100, .kv_heads = 4})).plain());
+}
+
+std::int64_t hopper_partial_rows(const Request& request) {
+  return hopper::partial_rows(request, hopper_tile(request), kMultiprocessors);
+}
+
+TEST(HopperSplitting, OneLongDecodeCanFillTheDevice) {
+  const Request request = paged({.keys = 65536, .size = 128, .heads = 4, .kv_heads = 1});
+  EXPECT_GE(hopper::most_splits(request, hopper_tile(request)), kMultiprocessors);
+  EXPECT_GE(hopper_partial_rows(request), 4 * kMultiprocessors);
+}
+
+TEST(HopperSplitting, WholePromptsAndShortCachesNeedNoWorkspace) {
+  EXPECT_EQ(hopper_partial_rows(paged({.batch = 4, .queries = 4096})), 0);
+  EXPECT_EQ(hopper_partial_rows(paged({.batch = 4, .queries = 1, .keys = 256})), 0);
+}
+
+TEST(HopperSplitting, TheWorkspaceStopsGrowingWithTheBatchAndTheKeys) {
+  const auto rows = [](std::int64_t batch, std::int64_t keys) {
+    return hopper_partial_rows(paged({.batch = batch, .keys = keys, .size = 128, .kv_heads = 4}));
+  };
+  EXPECT_EQ(rows(640, 4096), rows(6400, 4096));
+  EXPECT_EQ(rows(640, 4096), rows(640, 262144));
 }
 
 TEST(CudaTiles, CoverEveryHeadSizeAndOption) {

@@ -1,7 +1,7 @@
 target_sources(regard PRIVATE backend.cpp tiles.cpp)
 
 if(REGARD_WITH_CUDA)
-  target_sources(regard PRIVATE combine.cu key_lists.cu launch.cu plain.cu)
+  target_sources(regard PRIVATE launch.cu plain.cu)
   set(tensor_core_architectures ${REGARD_CUDA_ARCHITECTURES})
   list(FILTER tensor_core_architectures EXCLUDE REGEX "^75")
   if(NOT tensor_core_architectures)

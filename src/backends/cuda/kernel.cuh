@@ -28,8 +28,8 @@ __device__ void attend(const Params& params, const Work& work, typename Cores::S
   const Row top = work.row(params, first_row);
   const Row bottom = work.row(params, first_row + kShape.strips * kStripRows - 1);
   const bool active = top.real;
-  const KeyRange clear = params.band.seen_by_all(work.position(top.query),
-                                                 work.position(bottom.query), work.keys.length);
+  const KeyRange clear = params.visibility.band.seen_by_all(
+      work.position(top.query), work.position(bottom.query), work.keys.length);
   const KeyRange columns = work.columns;
 
   Softmax softmax[kShape.strips];
@@ -66,7 +66,7 @@ __device__ void attend(const Params& params, const Work& work, typename Cores::S
   for (int strip = 0; strip < kShape.strips; ++strip) {
     finish_strip(output[strip], softmax[strip], params, work, first_row + strip * kStripRows);
   }
-  if (work.splits == 1) cores.store(output);
+  if (work.cut.splits == 1) cores.store(output);
 }
 
 /// `Tile::Cores` names the cores: nvcc cannot launch a kernel with a struct as template argument.

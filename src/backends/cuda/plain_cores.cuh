@@ -38,14 +38,14 @@ class PlainCores {
   __device__ void score(float (&scores)[1][kShape.keys / 2], int column, bool active) {
     const KeyPlace place =
         locate_key<true>(params_, work_, column + warp_ * kWarpKeys + lane_index() % kWarpKeys);
-    const std::byte* key = place.row(params_, params_.k, work_.k);
+    const std::byte* key = params_.pages.row(place, params_.k, work_.k);
 #pragma unroll
     for (float& score : scores[0]) score = 0;
     for (int first = 0; first < params_.head_size; first += kDepth) {
       __syncthreads();
       if (first == 0) {
         copy_rows<kWarpKeys, kShape.value_size>(&shared_.values[warp_ * kWarpKeys], params_.v,
-                                                place.row(params_, params_.v, work_.v), 0,
+                                                params_.pages.row(place, params_.v, work_.v), 0,
                                                 params_.value_size - work_.first_channel);
       }
       if (active && (params_.head_size > kDepth || column == work_.columns.begin)) {

@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "backends/cuda/params.cuh"
-#include "backends/cuda/prefix.cuh"
+#include "device/logits.cuh"
 #include "device/scale.hpp"
 
 namespace regard::cuda {
@@ -13,16 +13,6 @@ namespace regard::cuda {
 /// What a mask adds to a score. Out of line: its dtypes would multiply the size of every kernel.
 __device__ __noinline__ inline float additive_mask(const Array& mask, const std::byte* entry) {
   return mask.real(entry);
-}
-
-/// Accurate near 0, where 1 - 2 / (e^2x + 1) cancels and a large cap would magnify the loss.
-__device__ inline float capped_tanh(float x) {
-  const float square = x * x;
-  const float series =
-      x + x * square *
-              (-1.F / 3 + square * (2.F / 15 + square * (-17.F / 315 + square * (62.F / 2835))));
-  const float far = 1 - __fdividef(2, device::exp2_approx(2 * device::kLog2E * x) + 1);
-  return square < 0.0625F ? series : far;
 }
 
 /// Applies every option in the contract's order, and leaves scores in base 2. `strip_row` is the
@@ -38,7 +28,7 @@ __device__ void apply_options(float (&scores)[kCount], const Params& params, con
   if (options.softcap != 0) {
     const float inverse = 1 / options.softcap;
 #pragma unroll
-    for (float& score : scores) score = options.softcap * capped_tanh(score * inverse);
+    for (float& score : scores) score = options.softcap * device::capped_tanh(score * inverse);
   }
 
   // The keys of this lane's columns, which its two rows share; negative where there is none.
@@ -60,7 +50,7 @@ __device__ void apply_options(float (&scores)[kCount], const Params& params, con
     const int position = work.position(row.query);
     KeyRange seen{0, 0};
     if (row.real)
-      seen = seen_with_prefixes(params, work.sequence, position, position, work.keys.length);
+      seen = params.visibility.seen_by_any(work.sequence, position, position, work.keys.length);
     if (options.mask)
       seen.end = row.query < options.mask_queries ? min(seen.end, options.mask_keys) : 0;
     const auto visible = [seen](int key) { return key >= seen.begin && key < seen.end; };
@@ -96,10 +86,11 @@ template <int kCount>
 __device__ void apply_band(float (&scores)[kCount], const Params& params, const Work& work,
                            int strip_row, KeyRange clear, int first_key) {
   const int lane_row = strip_row + lane_index() / 4;
-  params.band.apply(scores,
-                    {work.position(work.row(params, lane_row).query),
-                     work.position(work.row(params, lane_row + 8).query)},
-                    clear, first_key, work.keys.length);
+  const auto seen_by = [&](int row) {
+    return params.visibility.band.seen_by(work.position(work.row(params, row).query),
+                                          work.keys.length);
+  };
+  device::hide_unseen(scores, {seen_by(lane_row), seen_by(lane_row + 8)}, clear, first_key);
 }
 
 }  // namespace regard::cuda

@@ -8,6 +8,7 @@
 
 #include "backends/cuda/keys.cuh"
 #include "backends/cuda/params.cuh"
+#include "device/fp8.cuh"
 
 namespace regard::cuda {
 
@@ -44,7 +45,7 @@ class TensorCores {
     wait_for_loads();
 
     copy_cached<kShape.value_size>(shared_.values[warp_ * kWarpKeys],
-                                   place_.row(params_, params_.v, work_.v),
+                                   params_.pages.row(place_, params_.v, work_.v),
                                    params_.value_size - work_.first_channel);
     locate(column + kShape.keys);
     if (active) multiply_keys(scores);
@@ -137,16 +138,6 @@ class TensorCores {
     });
   }
 
-  /// Every fp8 number is exact in both 16-bit types.
-  __device__ static uint4 widen(uint2 bytes, __nv_fp8_interpretation_t format) {
-    const auto pair = [format](std::uint32_t two) {
-      const float2 real = __half22float2(
-          __nv_cvt_fp8x2_to_halfraw2(static_cast<__nv_fp8x2_storage_t>(two), format));
-      return device::pack<Element>(real.x, real.y);
-    };
-    return {pair(bytes.x), pair(bytes.x >> 16), pair(bytes.y), pair(bytes.y >> 16)};
-  }
-
   /// Keys or values, which may be fp8.
   template <int kChannels>
   __device__ void copy_cached(std::byte* to, const std::byte* own, int channels) const {
@@ -163,7 +154,7 @@ class TensorCores {
       if (address != nullptr && 8 * chunk < channels)
         bytes = __ldg(reinterpret_cast<const uint2*>(address) + chunk);
       reinterpret_cast<uint4*>(to + i / kChunks * (2 * kChannels + 16))[chunk] =
-          widen(bytes, format);
+          device::widen<Element>(bytes, format);
     }
   }
 
@@ -174,7 +165,7 @@ class TensorCores {
 
   __device__ void load_keys() const {
     copy_cached<kShape.head_size>(shared_.keys[warp_ * kWarpKeys],
-                                  place_.row(params_, params_.k, work_.k), params_.head_size);
+                                  params_.pages.row(place_, params_.k, work_.k), params_.head_size);
   }
 
   __device__ static void wait_for_loads() {

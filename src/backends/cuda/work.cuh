@@ -2,7 +2,6 @@
 #pragma once
 
 #include "backends/cuda/params.cuh"
-#include "backends/cuda/prefix.cuh"
 #include "device/schedule.cuh"
 
 namespace regard::cuda {
@@ -58,31 +57,34 @@ class WorkSource {
         .kv_head = tile.part % params.kv_heads,
         .first_channel = after_head % params.value_slices * kShape.value_size,
         .split = after_head / params.value_slices,
-        .splits = params.splits(tile.queries, tile.keys),
+        .cut = {params.splits(tile.queries, tile.keys)},
         .first_row = tile.index * kShape.rows(),
         .queries = tile.queries,
         .keys = tile.keys,
     };
-    const bool paged = static_cast<bool>(params.pages.table);
-    const int outer = paged ? 0 : tile.sequence;
-    work.table_row = paged ? params.pages.table.at(tile.sequence) : nullptr;
-    work.k = params.k.at(outer, tile.keys.start, work.kv_head);
-    work.v = params.v.at(outer, tile.keys.start, work.kv_head, work.first_channel);
+    const std::int64_t first_token =
+        params.batch.queries.flat_token(tile.sequence, tile.queries.start);
+    if (params.splitting.most > 1) {
+      work.cut.first_row = static_cast<int>(first_token) * params.heads * params.splitting.most;
+      if (tile.part == 0 && tile.index == 0) params.partials.cuts[tile.sequence] = work.cut;
+    }
+    work.table_row = params.pages.table.at(tile.sequence);
+    work.k = params.pages.base(params.k, tile.sequence, tile.keys.start, work.kv_head);
+    work.v = params.pages.base(params.v, tile.sequence, tile.keys.start, work.kv_head) +
+             work.first_channel * params.v.strides[3];
     const int first = work.row(params, 0).query;
     const int last = min(work.row(params, kShape.rows() - 1).query, tile.queries.length - 1);
-    KeyRange all{0, min(params.list_length, tile.keys.length)};
-    if (params.key_lists != nullptr) {
-      work.key_list =
-          params.key_lists +
-          params.flat_token(tile.sequence, tile.queries.start + first) * params.list_length;
+    KeyRange all{0, min(params.lists.length, tile.keys.length)};
+    if (params.lists.keys != nullptr) {
+      work.key_list = params.lists.of(first_token + first);
     } else {
-      all = seen_with_prefixes(params, tile.sequence, work.position(first), work.position(last),
-                               tile.keys.length);
+      all = params.visibility.seen_by_any(tile.sequence, work.position(first), work.position(last),
+                                          tile.keys.length);
     }
     // Runs are whole key tiles, so only the true end needs a mask.
     const std::int64_t tiles = ceil_div(max(all.end - all.begin, 0), kShape.keys);
     const auto boundary = [&](int split) {
-      return all.begin + static_cast<int>(tiles * split / work.splits) * kShape.keys;
+      return all.begin + static_cast<int>(tiles * split / work.cut.splits) * kShape.keys;
     };
     work.columns = {boundary(work.split), min(boundary(work.split + 1), all.end)};
     return work;

@@ -14,9 +14,15 @@ constexpr Capabilities kCapabilities{
     .attn_types = {AttnType::decoder, AttnType::encoder, AttnType::encoder_only,
                    AttnType::encoder_decoder},
     .dtypes = {DType::float16, DType::bfloat16},
-    .head_sizes = Sizes::multiples_of(8).up_to(kTiles.back().shape.head_size),
-    .features = {Feature::causal_override, Feature::window, Feature::padding, Feature::lse,
+    .kv_cache_dtypes = {DType::float8_e4m3, DType::float8_e5m2},
+    .head_sizes = Sizes::multiples_of(8).up_to(kLargestHead),
+    .block_sizes = Sizes::any(),
+    .features = {Feature::causal_override, Feature::value_size, Feature::mla, Feature::sink,
+                 Feature::sparse, Feature::mm_prefix, Feature::window, Feature::softcap,
+                 Feature::alibi, Feature::kv_scale, Feature::padding, Feature::lse,
                  Feature::batch_invariant},
+    .latent_head_sizes = Sizes::multiples_of(8).up_to(kLatentTile.head_size),
+    .latent_value_sizes = Sizes::multiples_of(8).up_to(kLatentTile.value_size),
 };
 
 class HopperBackend final : public Backend {

@@ -1,11 +1,12 @@
-// A warpgroup that computes attention for 64 queries of each tile that the producer sends.
+// A warpgroup that computes attention for 64 rows of each tile that the producer sends.
 #pragma once
 
 #include <cstdint>
 
 #include "backends/hopper/epilogue.cuh"
-#include "backends/hopper/params.cuh"
 #include "backends/hopper/products.cuh"
+#include "backends/hopper/scores.cuh"
+#include "backends/hopper/storage.cuh"
 #include "device/softmax.cuh"
 
 namespace regard::hopper {
@@ -53,7 +54,7 @@ class Consumer {
   __device__ void run() {
     bool unfinished = false;  // The previous query tile lacks its last product.
     for (;; ++item_) {
-      shared_.query_pipe.wait_full(item_);
+      shared_.wait_for_queries(item_);
       const int key_tiles = device::warp_uniform(work(item_).key_tiles);
       const bool has_rows =
           device::warp_uniform(work(item_).rows) > warpgroup() * kRowsPerWarpgroup;
@@ -67,40 +68,46 @@ class Consumer {
         multiply<false, false>();
       }
       if (has_rows && key_tiles == 1) shared_.query_pipe.release(item_);
-      if (unfinished) {
-        write_rows<Element, kShape>(params_, work(item_ - 1), warp_,
-                                    device::shared_address(shared_.staging[warp_]), softmax_,
-                                    output_);
-      }
+      if (unfinished) write_rows(work(item_ - 1));
       if (key_tiles == 0) break;
       if (has_rows) {
-        attend(key_tiles);
+        attend(work(item_), key_tiles);
       } else {
         stand_by(key_tiles);
       }
       unfinished = has_rows;
     }
     turns_.close();
-    if (device::elect_one()) device::tma_store_wait_read();
+    if (kShape.plain() && device::elect_one()) device::tma_store_wait_read();
   }
 
  private:
   __device__ int warpgroup() const { return kShape.warpgroups == 1 ? 0 : warp_ / 4; }
 
-  __device__ const Work& work(std::uint32_t item) const {
+  __device__ const auto& work(std::uint32_t item) const {
     return shared_.work[item % Shared::kWorkSlots];
+  }
+
+  __device__ void write_rows(const Work& done) {
+    write_plain_rows<Element, kShape>(
+        params_, done, warp_, device::shared_address(shared_.staging[warp_]), softmax_, output_);
+  }
+
+  __device__ void write_rows(const PackedWork& done) {
+    write_packed_rows<Element>(params_, done, warp_ * kRowsPerWarp, 0, softmax_, output_);
   }
 
   /// One turn: the scores of key tile `step_`, and the output product of the tile before it.
   template <bool kScores, bool kOutput>
   __device__ void multiply() {
-    if constexpr (kScores) shared_.key_pipe.wait_full(step_);
-    if constexpr (kOutput) shared_.value_pipe.wait_full(step_ - 1);
+    if constexpr (kScores) shared_.wait_for_keys(params_, step_);
+    if constexpr (kOutput) shared_.wait_for_values(params_, step_ - 1);
+    const SharedAddress queries = shared_.queries_of(item_);
     turns_.take();
     if constexpr (kScores) {
       start_scores<Element, kShape>(
-          scores_, device::shared_address(&shared_.queries[shared_.query_pipe.stage(item_)]),
-          warpgroup(), device::shared_address(&shared_.keys[shared_.key_pipe.stage(step_)]));
+          scores_, queries, warpgroup(),
+          device::shared_address(&shared_.keys[shared_.key_pipe.stage(step_)]));
     }
     if constexpr (kOutput) {
       start_output<Element, kShape>(
@@ -121,26 +128,12 @@ class Consumer {
     if constexpr (kScores) device::pin(scores_);
   }
 
-  /// From the scores of a query tile's first keys to the weights of its last.
-  __device__ void attend(int key_tiles) {
-    int first_key = device::warp_uniform(work(item_).first_key);
-    const int position = device::warp_uniform(work(item_).position) + warp_ * kRowsPerWarp;
-    const int keys = device::warp_uniform(work(item_).keys);
-    const device::KeyRange clear =
-        params_.mask.seen_by_all(position, position + kRowsPerWarp - 1, keys);
-    const auto adjust_scores = [&] {
-      if (first_key >= clear.begin && first_key + kShape.keys <= clear.end && !params_.prescaled) {
-        return;
-      }
-      if (params_.prescaled) {
-#pragma unroll
-        for (float& score : scores_) score *= params_.prescale;
-      }
-      const int lane_position = position + device::lane_index() / 4;
-      params_.mask.apply(scores_, {lane_position, lane_position + 8}, clear, first_key, keys);
-    };
+  // From the scores of a query tile's first keys to the weights of its last.
 
-    adjust_scores();
+  __device__ void attend(const Work& tile, int key_tiles) {
+    int first_key = device::warp_uniform(tile.first_key);
+    const BandScores band(params_, tile, warp_ * kRowsPerWarp);
+    band.adjust(scores_, first_key);
     softmax_.first_tile(scores_, params_.scale_log2, weights_);
     accumulate_ = false;
     ++step_;
@@ -149,10 +142,32 @@ class Consumer {
       multiply<true, true>();
       if (left == 1) shared_.query_pipe.release(item_);
       first_key += kShape.keys;
-      adjust_scores();
+      band.adjust(scores_, first_key);
       softmax_.next_tile(scores_, params_.scale_log2, weights_, output_);
       accumulate_ = true;
       ++step_;
+    }
+  }
+
+  /// The options make much code, so here the first key tile shares the others' loop.
+  __device__ void attend(const PackedWork& tile, int key_tiles) {
+    int first_key = device::warp_uniform(tile.first_key);
+    const OptionScores options(params_, tile, warp_ * kRowsPerWarp);
+    // In decoding most warps have no rows, and only take part in the products.
+    const bool active = device::warp_uniform(tile.rows) > warp_ * kRowsPerWarp;
+    softmax_.reset();
+#pragma unroll 1
+    for (int left = key_tiles;; first_key += kShape.keys) {
+      accumulate_ = left != key_tiles;
+      if (active) {
+        options.adjust(scores_, first_key);
+        softmax_.next_tile(scores_, options.scale_log2(), weights_, output_,
+                           !accumulate_ || options.rising());
+      }
+      ++step_;
+      if (--left == 0) return;
+      multiply<true, true>();
+      if (left == 1) shared_.query_pipe.release(item_);
     }
   }
 
@@ -162,9 +177,9 @@ class Consumer {
 #pragma unroll 1
     for (int tile = 0; tile < key_tiles; ++tile, ++step_) {
       if (tile > 0) multiply<false, false>();
-      shared_.key_pipe.wait_full(step_);
+      shared_.wait_for_keys(params_, step_);
       shared_.key_pipe.release(step_);
-      shared_.value_pipe.wait_full(step_);
+      shared_.wait_for_values(params_, step_);
       shared_.value_pipe.release(step_);
     }
   }
@@ -179,7 +194,7 @@ class Consumer {
   device::OnlineSoftmax<Element> softmax_;
   float scores_[kShape.keys / 2];
   std::uint32_t weights_[kShape.keys / 4];
-  float output_[kShape.head_size / 2];
+  float output_[kShape.own_channels() / 2];
 };
 
 }  // namespace regard::hopper

@@ -1,75 +1,116 @@
-// The kernel: one warp loads, and up to four warpgroups compute.
+// The kernels: up to four warpgroups compute, and the warps after them load.
 #pragma once
+
+#include <algorithm>
 
 #include "backends/hopper/consumer.cuh"
 #include "backends/hopper/kernels.hpp"
+#include "backends/hopper/latent_consumer.cuh"
+#include "backends/hopper/loader.cuh"
 #include "backends/hopper/producer.cuh"
+#include "backends/hopper/scheduler.cuh"
+#include "backends/hopper/widener.cuh"
 #include "device/padding.cuh"
 
 namespace regard::hopper {
 
-/// Registers move only between whole warpgroups. A lone consumer needs none moved, so its producer
-/// is a single warp, and more blocks fit an SM.
+/// Registers move only between whole warpgroups. A lone consumer of plain tiles needs none moved,
+/// so its producer is a single warp, and more blocks fit an SM.
+constexpr bool moves_registers(TileShape shape) { return shape.warpgroups > 1 || !shape.plain(); }
+
 constexpr int block_threads(TileShape shape) {
   return shape.warpgroups * device::kWarpgroupSize +
-         (shape.warpgroups == 1 ? device::kWarpSize : device::kWarpgroupSize);
+         (moves_registers(shape) ? device::kWarpgroupSize : kWarpSize);
+}
+
+constexpr int producer_registers(TileShape shape) { return shape.plain() ? 32 : 56; }
+
+inline constexpr int kMostRegisters = 248;
+
+constexpr int registers_at_launch(TileShape shape) {
+  constexpr int kQuarters = 4;  // Of an SM. Each has its own warps, and 512 registers a lane.
+  const int warps = ceil_div(shape.blocks_per_sm * block_threads(shape) / kWarpSize, kQuarters);
+  // A decoding kernel leaves room for a block of the combining kernel to wait beside it.
+  const int spare = !shape.plain() && shape.warpgroups == 1 ? 64 : 0;
+  return std::min((512 - spare) / warps / 8 * 8, kMostRegisters);
 }
 
 /// What each consumer thread can have once the producer's warpgroup has given up the rest.
-constexpr int consumer_registers(TileShape shape, int producer_registers) {
-  constexpr int kRegistersPerSm = 65536;
-  const int at_launch = kRegistersPerSm / shape.blocks_per_sm / block_threads(shape) / 8 * 8;
-  return ((shape.warpgroups + 1) * at_launch - producer_registers) / shape.warpgroups / 8 * 8;
+constexpr int consumer_registers(TileShape shape) {
+  const int left = (shape.warpgroups + 1) * registers_at_launch(shape) - producer_registers(shape);
+  return std::min(left / shape.warpgroups / 8 * 8, kMostRegisters);
+}
+
+template <TileShape kShape>
+__device__ void prefetch_maps(const Params& params) {
+  const Maps& maps = params.maps;
+  if constexpr (kShape.wide_panels() != 0) device::tma_prefetch_map(maps.keys.wide);
+  if constexpr (kShape.narrow_panel() != 0) device::tma_prefetch_map(maps.keys.narrow);
+  if constexpr (!kShape.latent()) device::tma_prefetch_map(maps.values);
+  if constexpr (kShape.plain()) {
+    if constexpr (kShape.wide_panels() != 0) device::tma_prefetch_map(maps.queries.wide);
+    if constexpr (kShape.narrow_panel() != 0) device::tma_prefetch_map(maps.queries.narrow);
+    device::tma_prefetch_map(maps.out);
+  }
+}
+
+/// A short step waits for its block table before it can ask for its first key.
+__device__ inline void prefetch_table(const Params& params) {
+  if (params.table_lines == 0) return;
+  const unsigned line = threadIdx.x * gridDim.x + blockIdx.x;
+  const unsigned sequence = line / params.table_lines;
+  if (sequence < params.batch.size)
+    device::prefetch_to_l2(params.pages.table.at(sequence) +
+                           line % params.table_lines * kTableLineBytes);
+}
+
+/// `warp` counts within the producer's warpgroup.
+template <class Element, TileShape kShape>
+__device__ void produce(const Params& params, SharedStorage<kShape>& shared, int warp) {
+  if constexpr (kShape.plain()) {
+    if (warp == 0) Producer<kShape>(params, shared).run();
+  } else if (warp == 0) {
+    Loader<kShape>(params, shared).run();
+  } else if (warp == 1) {
+    Scheduler<kShape>(params, shared).run();
+  } else if (params.fp8) {
+    run_widener<Element, kShape>(params, shared, warp - 2);
+  }
 }
 
 /// The shape comes as `Tile::kShape`: nvcc cannot launch a kernel with a struct as template
 /// argument.
 template <class Element, class Tile>
-__global__ void __launch_bounds__(block_threads(Tile::kShape), Tile::kShape.blocks_per_sm)
+__global__ void __maxnreg__(registers_at_launch(Tile::kShape))
     attention_kernel(const __grid_constant__ Params params) {
   constexpr TileShape kShape = Tile::kShape;
   using Shared = SharedStorage<kShape>;
 
-  constexpr int kProducerRegisters = 32;
-
   extern __shared__ __align__(1024) std::byte shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
-  const int warp = device::warp_uniform(static_cast<int>(threadIdx.x) / device::kWarpSize);
+  const int warp = device::warp_uniform(static_cast<int>(threadIdx.x) / kWarpSize);
 
   if (warp == Shared::kConsumerWarps && device::elect_one()) {
-    if constexpr (kShape.wide_panels() != 0) {
-      device::tma_prefetch_map(params.maps.queries.wide);
-      device::tma_prefetch_map(params.maps.keys.wide);
-    }
-    if constexpr (kShape.narrow_panel() != 0) {
-      device::tma_prefetch_map(params.maps.queries.narrow);
-      device::tma_prefetch_map(params.maps.keys.narrow);
-    }
-    device::tma_prefetch_map(params.maps.values);
-    device::tma_prefetch_map(params.maps.out);
-    shared.query_pipe.init(Shared::kConsumerWarps);
-    shared.key_pipe.init(Shared::kConsumerWarps);
-    shared.value_pipe.init(Shared::kConsumerWarps);
+    if (kShape.plain() || params.box_keys != 0) prefetch_maps<kShape>(params);
+    shared.init(params);
     device::fence_async_proxy();
   }
   params.batch.prefetch();
+  if constexpr (!kShape.plain()) prefetch_table(params);
   __syncthreads();
   device::wait_for_earlier_grids();
   device::admit_later_grids();
 
   if (warp >= Shared::kConsumerWarps) {
-    if constexpr (kShape.warpgroups > 1) device::shrink_registers<kProducerRegisters>();
-    if (warp == Shared::kConsumerWarps) {
-      Producer<kShape, TilePerHead<kShape>, ConsecutiveKeys<kShape>>(params, shared).run();
-    }
+    if constexpr (moves_registers(kShape)) device::shrink_registers<producer_registers(kShape)>();
+    produce<Element, kShape>(params, shared, warp - Shared::kConsumerWarps);
   } else {
-    if constexpr (kShape.warpgroups > 1) {
-      device::grow_registers<consumer_registers(kShape, kProducerRegisters)>();
-    }
-    device::write_padding(params.batch, {params.out, params.lse, params.heads, params.head_size},
+    if constexpr (moves_registers(kShape)) device::grow_registers<consumer_registers(kShape)>();
+    device::write_padding(params.batch, {params.out, params.lse, params.heads, params.value_size},
                           blockIdx.x * Shared::kConsumerWarps + warp,
                           gridDim.x * Shared::kConsumerWarps);
-    Consumer<Element, kShape> consumer(params, shared, warp);
+    std::conditional_t<kShape.latent(), LatentConsumer<Element, kShape>, Consumer<Element, kShape>>
+        consumer(params, shared, warp);
     consumer.run();
   }
 }
@@ -79,7 +120,7 @@ Kernel make_kernel() {
   constexpr TileShape kShape = Tile::kShape;
   constexpr int kSharedBytesPerSm = 228 * 1024;
   constexpr int kReservedPerBlock = 1024;
-  constexpr int kBytes = SharedStorage<kShape>::bytes();
+  constexpr int kBytes = sizeof(SharedStorage<kShape>);
   static_assert(kShape.blocks_per_sm * (kBytes + kReservedPerBlock) <= kSharedBytesPerSm);
   return {reinterpret_cast<const void*>(attention_kernel<Element, Tile>), kShape,
           block_threads(kShape), kBytes};

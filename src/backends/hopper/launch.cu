@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "backends/hopper/params.cuh"
+#include "backends/hopper/splitting.hpp"
 #include "backends/hopper/tensor_map.hpp"
 #include "core/tensors.hpp"
 #include "device/runtime.hpp"
@@ -31,71 +33,144 @@ RowStrides row_strides(const Tensors& tensors) {
           stride(tensors.out ? tensors.out : contiguous_output(tensors))};
 }
 
-Maps make_maps(void* anchor, int head_size, const RowStrides& strides, TileShape shape) {
-  const auto map = [&](std::int64_t stride, Box box) {
-    return make_tensor_map(anchor, head_size, stride, box);
-  };
-  const auto panels = [&](std::int64_t stride, int rows) {
-    PanelMaps maps{};
-    if (shape.wide_panels() != 0) maps.wide = map(stride, {64, rows});
-    if (shape.narrow_panel() != 0) maps.narrow = map(stride, {shape.narrow_panel(), rows});
-    return maps;
-  };
-  return {panels(strides[0], shape.queries()), panels(strides[1], shape.keys),
-          map(strides[2], {shape.value_panel, shape.keys}),
-          map(strides[3], {shape.staging_pitch(), kRowsPerWarp, false})};
+Maps make_maps(void* anchor, const Params& params, const RowStrides& strides, TileShape shape) {
+  Maps maps{};
+  if (shape.plain()) {
+    const auto map = [&](std::int64_t stride, Box box) {
+      return make_tensor_map(anchor, params.head_size, stride, box);
+    };
+    const auto panels = [&](std::int64_t stride, int rows) {
+      PanelMaps both{};
+      if (shape.wide_panels() != 0) both.wide = map(stride, {kWideChannels, rows});
+      if (shape.narrow_panel() != 0) both.narrow = map(stride, {shape.narrow_panel(), rows});
+      return both;
+    };
+    maps = {panels(strides[0], shape.rows()), panels(strides[1], shape.keys),
+            map(strides[2], {shape.value_panel, shape.keys}),
+            map(strides[3], {shape.staging_pitch(), kRowsPerWarp, false})};
+  } else if (params.box_keys != 0) {
+    // The copy engine takes two fp8 channels for one element.
+    const int per_element = params.fp8 ? 2 : 1;
+    const Box box{kWideChannels, params.box_keys};
+    maps.keys.wide = make_tensor_map(anchor, params.head_size / per_element, strides[1], box);
+    maps.values = make_tensor_map(anchor, params.value_size / per_element, strides[2], box);
+  }
+  return maps;
+}
+
+/// If paged, a power of two that divides both a block and a tile.
+int box_keys(const Config& config, TileShape shape) {
+  constexpr int kSmallest = 16;
+  if (config.use_sparse) return 0;
+  if (!config.block_size) return shape.keys;
+  // A window's tiles begin on a box, so a large box wastes keys.
+  const int largest = config.has_window ? 16 : 128;
+  const int keys = std::gcd(std::gcd(*config.block_size, shape.keys), largest);
+  return keys < kSmallest ? 0 : keys;
+}
+
+int table_lines(const Batch& batch) {
+  constexpr std::int64_t kMostLines = 2048;
+  const TensorView& table = batch.block_table;
+  if (!table || table.strides[1] != 1) return 0;
+  const std::int64_t lines =
+      (table.shape[1] * size_of(table.dtype) + kTableLineBytes - 1) / kTableLineBytes;
+  return lines * batch.size <= kMostLines ? static_cast<int>(lines) : 0;
 }
 
 /// All but what a run's own arrays and stream decide.
-Params plan_params(const Request& request) {
+Params plan_params(const Request& request, TileShape shape) {
   const auto& [config, batch, tensors, validate] = request;
   Params params{};
   params.batch = device::BatchSpans::of(batch);
-  params.mask = device::BandMask::of(batch.window, config.causal);
+  params.visibility = device::Visibility::of(request);
   params.heads = config.num_heads;
-  params.heads_per_kv_head = config.num_heads / config.num_kv_heads;
+  params.kv_heads = config.num_kv_heads;
+  params.group = config.num_heads / config.num_kv_heads;
   params.head_size = config.head_size;
+  params.value_size = config.value_size;
   params.prescaled = !device::is_plain_scale(batch.scale);
-  params.prescale = static_cast<float>(batch.scale);
+  params.scale = static_cast<float>(batch.scale);
   params.scale_log2 = params.prescaled ? device::kLog2E : device::scale_log2(batch.scale);
+
+  params.fp8 = is_fp8(config.kv_cache_dtype);
+  params.batch_invariant = config.batch_invariant;
+  params.box_keys = box_keys(config, shape);
+  params.table_lines = table_lines(batch);
+  params.rows_per_token = device::Divisor::of(rows_per_token(config, shape));
+  params.pages = device::Pages::of(request);
+  params.softcap = static_cast<float>(batch.softcap);
+  params.alibi_slopes = device::Array::of(batch.alibi_slopes);
+  params.sinks = device::Array::of(batch.sinks);
+  params.k_scale = device::Scale::of(batch.k_scale);
+  params.v_scale = device::Scale::of(batch.v_scale);
   return params;
 }
 
-/// The most query tiles that valid lengths can make, counting each head.
-std::int64_t most_items(const Request& request, TileShape shape) {
-  const std::int64_t tokens = request.tensors.q.shape[0] * request.tensors.q.shape[1];
-  return (tokens / shape.queries() + request.batch.size) * request.config.num_heads;
+/// Throws `Declined` for a batch beyond the kernel's 32-bit counts.
+int grid_blocks(const Request& request, const DeviceInfo& device, TileShape shape) {
+  const std::int64_t items = most_items(request, shape);
+  const std::int64_t splits = most_splits(request, shape);
+  device::require_countable(
+      std::max(request.config.batch_invariant ? items * splits : items,
+               request.batch.queries.tokens * rows_per_token(request.config, shape)));
+  return static_cast<int>(std::clamp<std::int64_t>(
+      items * splits, 1, std::int64_t{device.cores} * shape.blocks_per_sm));
+}
+
+int checked_partial_rows(const Request& request, TileShape shape, int blocks) {
+  constexpr std::int64_t kMost = 1 << 26;  // A warp sums 32 such counts in 32 bits.
+  const std::int64_t rows = partial_rows(request, shape, blocks);
+  if (rows > kMost)
+    fail<Declined>(rows, " partial results are not supported; offered: up to ", kMost);
+  return static_cast<int>(rows);
 }
 
 class HopperPlan final : public Plan {
  public:
   HopperPlan(const Request& request, const DeviceInfo& device, const Kernel& kernel)
       : Plan(request),
-        params_(plan_params(request)),
+        params_(plan_params(request, kernel.shape)),
         strides_(row_strides(request.tensors)),
         kernel_(kernel),
         device_(device.device.index),
-        blocks_(static_cast<int>(std::clamp<std::int64_t>(
-            most_items(request, kernel.shape), 1, device.cores * kernel.shape.blocks_per_sm))) {
+        blocks_(grid_blocks(request, device, kernel.shape)),
+        partial_rows_(checked_partial_rows(request, kernel.shape, blocks_)),
+        workspace_bytes_(place_arrays(params_, nullptr)) {
     const device::CurrentDevice current(device_);
     device::load_kernel(kernel.function, kernel.shared_bytes);
+    if (partial_rows_ != 0) combine_overlaps_ = device::load_combine();
+    if (request.batch.indices) device::load_key_lists();
     anchor_ = find_anchor();
     params_.anchor = static_cast<const std::byte*>(anchor_);
-    params_.maps = make_maps(anchor_, params_.head_size, strides_, kernel.shape);
+    params_.maps = make_maps(anchor_, params_, strides_, kernel.shape);
   }
 
+  std::size_t workspace_bytes() const override { return workspace_bytes_; }
+
   std::string describe() const override {
-    return concat("tiles of ", kernel_.shape.queries(), " queries by ", kernel_.shape.keys,
-                  " keys by ", kernel_.shape.head_size, " channels, on ", blocks_, " blocks");
+    const TileShape shape = kernel_.shape;
+    return concat("tiles of ", shape.rows(), shape.plain() ? " queries by " : " packed rows by ",
+                  shape.keys, " keys by ", shape.head_size, " channels, on ", blocks_, " blocks",
+                  partial_rows_ == 0 ? "" : ", keys split as needed");
   }
 
  private:
+  /// Returns the bytes that they take.
+  std::size_t place_arrays(Params& params, void* memory) const {
+    device::Workspace workspace(memory);
+    params.partials =
+        device::Partials::in(workspace, params.batch.size, partial_rows_, params.value_size);
+    params.lists = device::KeyLists::in(workspace, request());
+    return workspace.bytes();
+  }
+
   void launch(const Tensors& tensors, const Execution& execution) const override {
     const device::CurrentDevice current(device_);
     const auto stream = static_cast<cudaStream_t>(execution.stream);
     Params params = params_;
     if (const RowStrides strides = row_strides(tensors); strides != strides_) {
-      params.maps = make_maps(anchor_, params.head_size, strides, kernel_.shape);
+      params.maps = make_maps(anchor_, params, strides, kernel_.shape);
     }
     params.q = array_of(tensors.q);
     params.k = array_of(tensors.k);
@@ -103,21 +178,21 @@ class HopperPlan final : public Plan {
     params.out = array_of(tensors.out);
     params.lse = device::Array::of(tensors.lse);
     params.counter = device::ticket_counter(device_, stream);
+    place_arrays(params, execution.workspace);
 
-    // The kernel sets up its barriers while the one before it drains.
-    cudaLaunchAttribute overlap{};
-    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    overlap.val.programmaticStreamSerializationAllowed = 1;
-    cudaLaunchConfig_t config{};
-    config.gridDim = dim3(blocks_);
-    config.blockDim = dim3(kernel_.threads);
-    config.dynamicSmemBytes = kernel_.shared_bytes;
-    config.stream = stream;
-    config.attrs = &overlap;
-    config.numAttrs = 1;
-    std::array<void*, 1> arguments{&params};
-    device::check_cuda(cudaLaunchKernelExC(&config, kernel_.function, arguments.data()),
-                       "launching the hopper kernel");
+    if (request().batch.indices && params.batch.size != 0) {
+      device::launch_key_lists(params.lists, params.batch, params.visibility,
+                               request().batch.indices, stream);
+    }
+    // Each kernel sets itself up while the one before it drains.
+    device::launch_kernel(kernel_.function, params,
+                          {dim3(blocks_), kernel_.threads, kernel_.shared_bytes, stream, true},
+                          "launching the hopper kernel");
+    if (partial_rows_ != 0) {
+      device::launch_combine({params.partials, params.batch, params.out, params.lse, params.sinks,
+                              params.v_scale, params.heads, params.group, params.value_size, true},
+                             stream, combine_overlaps_);
+    }
   }
 
   Params params_;
@@ -125,6 +200,9 @@ class HopperPlan final : public Plan {
   Kernel kernel_;
   int device_;
   int blocks_;
+  int partial_rows_;
+  std::size_t workspace_bytes_;
+  bool combine_overlaps_ = false;
   void* anchor_ = nullptr;
 };
 
@@ -132,7 +210,6 @@ class HopperPlan final : public Plan {
 
 std::unique_ptr<Plan> make_plan(const Request& request, const DeviceInfo& device,
                                 const Kernel& kernel) {
-  device::require_countable(most_items(request, kernel.shape));
   return std::make_unique<HopperPlan>(request, device, kernel);
 }
 

@@ -1,4 +1,4 @@
-// What a kernel is launched with, and what its producer and consumers share.
+// What a kernel is launched with, and the items that its warps pass to each other.
 #pragma once
 
 #include <cuda.h>
@@ -9,14 +9,23 @@
 #include "backends/hopper/tensor_map.hpp"
 #include "backends/hopper/tile_shape.hpp"
 #include "device/array.cuh"
+#include "device/combine.cuh"
+#include "device/divisor.cuh"
+#include "device/key_lists.cuh"
 #include "device/mask.cuh"
-#include "device/pipeline.cuh"
+#include "device/pages.cuh"
 #include "device/sequences.cuh"
 #include "device/tickets.hpp"
 
 namespace regard::hopper {
 
+using device::ceil_div;
+using device::KeyRange;
+using device::kWarpSize;
+using device::kWholeWarp;
+using device::lane_index;
 using device::SharedAddress;
+using device::Span;
 
 /// Queries or keys: a map for each width of panel.
 struct PanelMaps {
@@ -32,6 +41,8 @@ struct Maps {
   CUtensorMap out;
 };
 
+inline constexpr int kTableLineBytes = 128;
+
 struct Params {
   Maps maps;
   const std::byte* anchor;
@@ -41,22 +52,40 @@ struct Params {
   device::Array out;
   device::Array lse;
   device::BatchSpans batch;
-  device::BandMask mask;
+  device::Visibility visibility;
   device::TicketCounter* counter;
   int heads;
-  int heads_per_kv_head;
+  int kv_heads;
+  int group;  // Heads for each KV head.
   int head_size;
+  int value_size;
 
-  /// The softmax needs a positive scale. Any other is applied to the scores first, as `prescale`.
+  /// The softmax needs a positive scale. Any other is applied to the scores first.
   bool prescaled;
-  float prescale;
+  float scale;
   float scale_log2;
+
+  // Plain tiles use none of what follows.
+
+  bool fp8;
+  bool batch_invariant;
+  int box_keys;     // In one box of the copy engine; 0 if keys are gathered one by one.
+  int table_lines;  // In a row of the block table; 0 if it is not worth prefetching.
+  device::Divisor rows_per_token;
+  device::Pages pages;
+  device::KeyLists lists;
+  device::Partials partials;
+  float softcap;
+  device::Array alibi_slopes;
+  device::Array sinks;
+  device::Scale k_scale;
+  device::Scale v_scale;
 };
 
-/// A query tile as the consumers need it.
+/// A plain query tile, as the consumers need it.
 struct Work {
   int key_tiles;  // At least 1, though all its keys be hidden; 0 ends the kernel.
-  int rows;       // Queries from the tile's first to the sequence's end.
+  int rows;       // From the tile's first to the sequence's end.
   int position;   // Of the first query.
   int first_key;
   int keys;  // The sequence's.
@@ -65,38 +94,51 @@ struct Work {
   int head;
 };
 
-template <TileShape kShape>
-struct SharedStorage {
-  static constexpr int kQueryStages = 2;
-  /// A `Work` is read until its output is written, which is after the next tile's queries land.
-  static constexpr int kWorkSlots = kQueryStages + 2;
-
-  static constexpr int kQueryBytes = kShape.queries() * kShape.depth() * kElementBytes;
-  static constexpr int kKeyBytes = kShape.keys * kShape.depth() * kElementBytes;
-  static constexpr int kValuePanelBytes = kShape.keys * kShape.value_panel * kElementBytes;
-  static constexpr int kValueBytes = kShape.value_panels() * kValuePanelBytes;
-  static constexpr int kStagingBytes = kRowsPerWarp * kShape.staging_pitch() * kElementBytes;
-  static constexpr int kConsumerWarps = kShape.queries() / kRowsPerWarp;
-
-  /// The 128-byte swizzle repeats every 1,024 bytes, and tiles must start on its period.
-  template <int kBytes>
-  struct alignas(1024) Tile {
-    std::byte bytes[kBytes];
-  };
-
-  Tile<kQueryBytes> queries[kQueryStages];
-  Tile<kKeyBytes> keys[kShape.stages];
-  Tile<kValueBytes> values[kShape.stages];
-  std::byte staging[kConsumerWarps][kStagingBytes];
-  Work work[kWorkSlots];
-  std::uint32_t discarded[device::kWarpSize];  // Written and never read.
-  device::Pipeline<kQueryStages> query_pipe;
-  device::Pipeline<kShape.stages> key_pipe;
-  device::Pipeline<kShape.stages> value_pipe;
-
-  /// Without the padding that `sizeof` counts, which could cost a block on each SM.
-  static constexpr int bytes() { return offsetof(SharedStorage, value_pipe) + sizeof(value_pipe); }
+/// One row of a packed tile.
+struct Row {
+  int query;  // Within its sequence.
+  int head;
 };
+
+/// A packed query tile with one run of its keys. With `indices`, keys are places in a list.
+struct PackedWork {
+  int key_tiles;  // As in `Work`.
+  int rows;       // That are real; at least 1.
+  int first_key;
+  int first_row;  // Within the sequence.
+  int sequence;
+  int kv_head;
+  Span queries;  // The sequence's.
+  Span keys;
+  KeyRange run;  // No other key is read.
+  device::Cut cut;
+  int split;
+
+  /// Rows past the last real one stand for that one.
+  __device__ Row row(const Params& params, int index) const {
+    const int place = first_row + min(index, rows - 1);
+    const int query = params.rows_per_token.divide(place);
+    return {query, kv_head * params.group + place - query * params.rows_per_token.value};
+  }
+
+  __device__ int position(int query) const { return keys.length - queries.length + query; }
+
+  /// With `indices`, a tile holds one query.
+  __device__ std::int64_t listed_token(const Params& params) const {
+    return params.batch.queries.flat_token(sequence, queries.start + row(params, 0).query);
+  }
+};
+
+/// Where a box starts in its map, given the address that row 0 of the map is to have: see
+/// tensor_map.hpp.
+__device__ inline device::TensorCoordinates box_at(const Params& params, const std::byte* row_zero,
+                                                   int first_row) {
+  const auto offset =
+      reinterpret_cast<std::uint64_t>(row_zero) - reinterpret_cast<std::uint64_t>(params.anchor);
+  constexpr std::uint64_t kLowBits = (std::uint64_t{1} << kHighShift) - 1;
+  return {0, first_row, static_cast<int>((offset & kLowBits) >> kLowShift),
+          static_cast<int>(offset >> kHighShift)};
+}
 
 /// Up to `box_rows` of the `count` rows from `token` on.
 struct RowBox {
@@ -106,15 +148,9 @@ struct RowBox {
   int head;
   int sequence;
 
-  /// Where the box starts in its map: see tensor_map.hpp.
-  __device__ device::TensorCoordinates in(const device::Array& array,
-                                          const std::byte* anchor) const {
+  __device__ device::TensorCoordinates in(const Params& params, const device::Array& array) const {
     const int skipped = max(box_rows - count, 0);
-    const auto offset = reinterpret_cast<std::uint64_t>(array.at(sequence, token - skipped, head)) -
-                        reinterpret_cast<std::uint64_t>(anchor);
-    constexpr std::uint64_t kLowBits = (std::uint64_t{1} << kHighShift) - 1;
-    return {0, skipped, static_cast<int>((offset & kLowBits) >> kLowShift),
-            static_cast<int>(offset >> kHighShift)};
+    return box_at(params, array.at(sequence, token - skipped, head), skipped);
   }
 };
 

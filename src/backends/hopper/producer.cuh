@@ -1,9 +1,9 @@
-// The warp that draws work from the schedule and has the copy engine load it.
+// The warp that draws plain tiles from the schedule and has the copy engine load them.
 #pragma once
 
 #include <cstdint>
 
-#include "backends/hopper/params.cuh"
+#include "backends/hopper/storage.cuh"
 #include "device/schedule.cuh"
 
 namespace regard::hopper {
@@ -15,8 +15,8 @@ __device__ void load_panels(SharedAddress to, const PanelMaps& maps, int rows,
 #pragma unroll
   for (int panel = 0; panel < kShape.wide_panels(); ++panel) {
     device::tma_load(to, maps.wide, at, barrier);
-    to += rows * 64 * kElementBytes;
-    at.x0 += 64;
+    to += rows * kWideBytes;
+    at.x0 += kWideChannels;
   }
   if constexpr (kShape.narrow_panel() != 0) device::tma_load(to, maps.narrow, at, barrier);
 }
@@ -30,21 +30,20 @@ class ConsecutiveKeys {
                              device::KeyRange range)
       : params_(params),
         box_{kShape.keys, max(range.end - range.begin, 0), tile.keys.start + range.begin,
-             tile.part / params.heads_per_kv_head, tile.sequence} {}
+             tile.part / params.group, tile.sequence} {}
 
   __device__ void load_keys(SharedAddress to, SharedAddress barrier) const {
     if (!device::elect_one()) return;
-    load_panels<kShape>(to, params_.maps.keys, kShape.keys, box_.in(params_.k, params_.anchor),
-                        barrier);
+    load_panels<kShape>(to, params_.maps.keys, kShape.keys, box_.in(params_, params_.k), barrier);
   }
 
   __device__ void load_values(SharedAddress to, SharedAddress barrier) const {
     if (!device::elect_one()) return;
-    device::TensorCoordinates at = box_.in(params_.v, params_.anchor);
+    device::TensorCoordinates at = box_.in(params_, params_.v);
 #pragma unroll
     for (int panel = 0; panel < kShape.value_panels(); ++panel, at.x0 += kShape.value_panel) {
-      device::tma_load(to + panel * SharedStorage<kShape>::kValuePanelBytes, params_.maps.values,
-                       at, barrier);
+      device::tma_load(to + panel * PlainStorage<kShape>::kValuePanelBytes, params_.maps.values, at,
+                       barrier);
     }
   }
 
@@ -64,7 +63,7 @@ struct TilePerHead {
   int heads;
 
   __device__ int tiles(device::Span queries) const {
-    return device::ceil_div(queries.length, kShape.queries());
+    return device::ceil_div(queries.length, kShape.rows());
   }
   __device__ int parts(device::Span /*queries*/, device::Span /*keys*/) const { return heads; }
   __device__ int weight(device::Span keys) const {
@@ -72,10 +71,10 @@ struct TilePerHead {
   }
 };
 
-template <TileShape kShape, class Tiling, class KeyLoader>
+template <TileShape kShape>
 class Producer {
  public:
-  using Shared = SharedStorage<kShape>;
+  using Shared = PlainStorage<kShape>;
 
   __device__ Producer(const Params& params, Shared& shared) : params_(params), shared_(shared) {}
 
@@ -84,19 +83,19 @@ class Producer {
     constexpr int kDrawAhead = 3;
     device::TicketQueue queue(params_.counter);
     device::TileSchedule schedule = device::TileSchedule::start();
-    const Tiling tiling{params_.heads};
+    const TilePerHead<kShape> tiling{params_.heads};
     for (device::QueryTile tile; schedule.find(params_.batch, tiling, queue.ticket(), tile);) {
-      const int first_row = tile.index * kShape.queries();
+      const int first_row = tile.index * kShape.rows();
       const int rows = tile.queries.length - first_row;
       const int position = tile.keys.length - rows;
-      const device::KeyRange range = params_.mask.seen_by_any(
-          position, position + min(rows, kShape.queries()) - 1, tile.keys.length);
+      const device::KeyRange range = params_.visibility.band.seen_by_any(
+          position, position + min(rows, kShape.rows()) - 1, tile.keys.length);
       const int key_tiles = max((range.end - range.begin + kShape.keys - 1) / kShape.keys, 1);
       if (key_tiles <= kDrawAhead) queue.draw();
       send_queries({key_tiles, rows, position, range.begin, tile.keys.length, tile.sequence,
                     tile.queries.start + first_row, tile.part});
       if (key_tiles <= kDrawAhead) warm_lengths(tile.sequence);
-      KeyLoader loader(params_, tile, range);
+      ConsecutiveKeys<kShape> loader(params_, tile, range);
 #pragma unroll 1
       for (int left = key_tiles; left > 0; --left) {
         send_keys_and_values(loader);
@@ -114,21 +113,8 @@ class Producer {
   /// every ticket moves the schedule on to new ones, and a trip to a busy L2 takes as long as a
   /// tile.
   __device__ void warm_lengths(int sequence) {
-    constexpr int kPerSector = 4;
-    const int ahead = sequence + kPerSector * (device::lane_index() + 1);
-    const auto warm = [&](const device::IndexArray& array) {
-      if (array.data == nullptr || ahead >= params_.batch.size) return;
-      const void* entry =
-          static_cast<const char*>(array.data) + ahead * array.stride * (array.wide ? 8 : 4);
-      device::copy_word_through_l1(device::shared_address(&shared_.discarded[device::lane_index()]),
-                                   entry);
-    };
-    for (const device::Sequences* side : {&params_.batch.queries, &params_.batch.keys}) {
-      warm(side->offsets);
-      warm(side->starts);
-      warm(side->lengths);
-    }
-    __syncwarp();
+    params_.batch.warm(sequence + device::BatchSpans::kPerSector,
+                       device::shared_address(&shared_.discarded[lane_index()]));
   }
 
   __device__ void send_queries(const Work& work) {
@@ -139,16 +125,16 @@ class Producer {
       const SharedAddress barrier =
           pipe.expect(item_, work.key_tiles == 0 ? 0 : Shared::kQueryBytes);
       if (work.key_tiles != 0) {
-        const RowBox box{kShape.queries(), work.rows, work.token, work.head, work.sequence};
+        const RowBox box{kShape.rows(), work.rows, work.token, work.head, work.sequence};
         load_panels<kShape>(device::shared_address(&shared_.queries[pipe.stage(item_)]),
-                            params_.maps.queries, kShape.queries(),
-                            box.in(params_.q, params_.anchor), barrier);
+                            params_.maps.queries, kShape.rows(), box.in(params_, params_.q),
+                            barrier);
       }
     }
     ++item_;
   }
 
-  __device__ void send_keys_and_values(const KeyLoader& loader) {
+  __device__ void send_keys_and_values(const ConsecutiveKeys<kShape>& loader) {
     const int stage = shared_.key_pipe.stage(step_);
     loader.load_keys(device::shared_address(&shared_.keys[stage]),
                      shared_.key_pipe.acquire(step_, Shared::kKeyBytes));

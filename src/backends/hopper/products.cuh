@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "backends/hopper/params.cuh"
+#include "backends/hopper/storage.cuh"
 #include "device/wgmma.cuh"
 
 namespace regard::hopper {
@@ -16,12 +16,12 @@ __device__ void start_scores(float (&scores)[kShape.keys / 2], SharedAddress que
   const auto multiply_panel = [&]<int kChannels>(int panel) {
     constexpr int kRowBytes = kChannels * kElementBytes;
     const SharedAddress own_queries = queries + warpgroup * kRowsPerWarpgroup * kRowBytes;
-    const int ahead = panel * 64 * kElementBytes;  // Of each row, in the panels before this one.
+    const int ahead = panel * kWideBytes;  // Of each row, in the panels before this one.
 #pragma unroll
-    for (int offset = 0; offset < kRowBytes; offset += kStepBytes) {
+    for (int offset = 0; offset < min(kRowBytes, kShape.depth() * kElementBytes - ahead);
+         offset += kStepBytes) {
       device::wgmma_shared<Element>(
-          scores,
-          device::matrix_descriptor<kRowBytes>(own_queries, kShape.queries() * ahead + offset),
+          scores, device::matrix_descriptor<kRowBytes>(own_queries, kShape.rows() * ahead + offset),
           device::matrix_descriptor<kRowBytes>(keys, kShape.keys * ahead + offset),
           panel + offset != 0);
     }
@@ -29,7 +29,7 @@ __device__ void start_scores(float (&scores)[kShape.keys / 2], SharedAddress que
   device::wgmma_fence();
 #pragma unroll
   for (int panel = 0; panel < kShape.wide_panels(); ++panel) {
-    multiply_panel.template operator()<64>(panel);
+    multiply_panel.template operator()<kWideChannels>(panel);
   }
   if constexpr (kShape.narrow_panel() != 0) {
     multiply_panel.template operator()<kShape.narrow_panel()>(kShape.wide_panels());
@@ -39,11 +39,11 @@ __device__ void start_scores(float (&scores)[kShape.keys / 2], SharedAddress que
 
 /// output = P V, or output += P V.
 template <class Element, TileShape kShape>
-__device__ void start_output(float (&output)[kShape.head_size / 2],
+__device__ void start_output(float (&output)[kShape.own_channels() / 2],
                              const std::uint32_t (&weights)[kShape.keys / 4], SharedAddress values,
                              bool accumulate) {
   constexpr int kRowBytes = kShape.value_panel * kElementBytes;
-  constexpr int kPanelBytes = SharedStorage<kShape>::kValuePanelBytes;
+  constexpr int kPanelBytes = TileSizes<kShape>::kValuePanelBytes;
   device::pin(output);
   device::wgmma_fence();
 #pragma unroll

@@ -1,34 +1,60 @@
 // A kernel's tile, and the shared-memory layout that follows from it.
 #pragma once
 
+#include <cstdint>
+
 namespace regard::hopper {
 
 inline constexpr int kElementBytes = 2;
 inline constexpr int kRowsPerWarp = 16;
 inline constexpr int kRowsPerWarpgroup = 64;
 
+/// The widest row that the copy engine and the tensor cores can swizzle.
+inline constexpr int kWideChannels = 64;
+inline constexpr int kWideBytes = kWideChannels * kElementBytes;
+
 constexpr int round_up(int value, int multiple) {
   return (value + multiple - 1) / multiple * multiple;
 }
 
-/// A tile's channels lie in panels: copy-engine boxes whose swizzled rows are 16, 32 or 64 wide.
+enum class Kind : std::uint8_t {
+  plain,   // Rows are consecutive queries of one head, and keys are consecutive tokens.
+  packed,  // Rows are the heads of a group, query after query. Takes any keys and options.
+  latent,  // Likewise, but the values lie in the keys, and two warpgroups share their channels.
+};
+
+/// A tile's channels lie in panels: boxes whose swizzled rows are 16, 32 or 64 wide.
 struct TileShape {
-  int head_size;   // Smaller heads are zero-filled to this by the copy engine.
-  int warpgroups;  // That compute, each on 64 queries.
+  int head_size;   // Smaller heads are filled with zeros to this.
+  int warpgroups;  // That compute, each on 64 rows.
   int keys;
   int blocks_per_sm = 1;
-  int value_panel = 64;
+  int value_panel = kWideChannels;
   int stages = 2;  // Of keys, and of values.
+  Kind kind = Kind::plain;
+  int value_size = head_size;
+  int query_stages = 2;
 
-  constexpr int queries() const { return warpgroups * kRowsPerWarpgroup; }
+  constexpr bool plain() const { return kind == Kind::plain; }
+  constexpr bool latent() const { return kind == Kind::latent; }
 
-  /// Queries and keys have 64-wide panels, then one narrow panel for what is left.
+  constexpr int rows() const { return (latent() ? 1 : warpgroups) * kRowsPerWarpgroup; }
+
+  /// Of the output, in one warpgroup.
+  constexpr int own_channels() const { return latent() ? value_size / warpgroups : value_size; }
+
+  /// Queries and keys have wide panels. A plain tile has one narrow panel for what is left.
   constexpr int depth() const { return round_up(head_size, 16); }
-  constexpr int wide_panels() const { return depth() / 64; }
-  constexpr int narrow_panel() const { return depth() % 64; }
+  constexpr int stored_depth() const {
+    return plain() ? depth() : round_up(depth(), kWideChannels);
+  }
+  constexpr int wide_panels() const { return stored_depth() / kWideChannels; }
+  constexpr int narrow_panel() const { return stored_depth() % kWideChannels; }
 
   /// Values have panels of one width, since one product spans them all.
-  constexpr int value_panels() const { return round_up(head_size, value_panel) / value_panel; }
+  constexpr int value_panels() const {
+    return latent() ? 0 : round_up(value_size, value_panel) / value_panel;
+  }
 
   /// Staged output rows are padded where eight of them would share banks badly.
   constexpr int staging_pitch() const { return head_size % 32 == 0 ? head_size + 8 : head_size; }

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <limits>
 
+#include "backends/hopper/splitting.hpp"
+
 namespace regard::hopper {
 namespace {
 
@@ -49,19 +51,19 @@ double estimate(const Tile& tile, const Request& request, int multiprocessors) {
   const std::int64_t right = request.config.causal ? 0 : window.right;
   const double band = window.left == Window::kUnbounded || right == Window::kUnbounded
                           ? std::numeric_limits<double>::infinity()
-                          : static_cast<double>(window.left + right) + shape.queries();
+                          : static_cast<double>(window.left + right) + shape.rows();
   double items = 0;
   double total = 0;
   double longest = 0;
   for (const Group& group : guess_lengths(request.batch)) {
     if (group.count == 0) continue;
     const double hidden =
-        request.config.causal ? std::max(group.queries - shape.queries(), 0.0) / 2 : 0;
+        request.config.causal ? std::max(group.queries - shape.rows(), 0.0) / 2 : 0;
     const double keys = std::min(group.keys - hidden, band);
     const double each =
         per_query_tile + per_key_tile * tiles_over(keys, shape.keys, group.exact || keys == band);
     const double count = group.count * request.config.num_heads *
-                         tiles_over(group.queries, shape.queries(), group.exact);
+                         tiles_over(group.queries, shape.rows(), group.exact);
     items += count;
     total += count * each;
     longest = std::max(longest, each);
@@ -72,13 +74,11 @@ double estimate(const Tile& tile, const Request& request, int multiprocessors) {
   return std::max(std::ceil(items / blocks) * total / items, longest) * std::sqrt(sharing);
 }
 
-}  // namespace
-
-std::size_t choose_tile(const Request& request, int multiprocessors) {
+std::size_t choose_plain(const Request& request, int multiprocessors) {
   const auto first = std::ranges::find_if(
       kTiles, [&](const Tile& tile) { return tile.shape.head_size >= request.config.head_size; });
   const auto end = std::find_if(first, kTiles.end(), [&](const Tile& tile) {
-    return tile.shape.head_size != first->shape.head_size;
+    return !tile.shape.plain() || tile.shape.head_size != first->shape.head_size;
   });
   // Tiles round differently, so under `batch_invariant` the batch may not decide.
   if (request.config.batch_invariant || request.batch.size == 0) return end - 1 - kTiles.begin();
@@ -88,6 +88,76 @@ std::size_t choose_tile(const Request& request, int multiprocessors) {
                                    estimate(b, request, multiprocessors);
                           }) -
          kTiles.begin();
+}
+
+constexpr int kLargestPlainHead = 128;
+
+bool fits_plain(const Config& config) {
+  return config.head_size <= kLargestPlainHead && config.value_size == config.head_size &&
+         config.kv_cache_dtype == config.dtype && !config.block_size && !config.has_sink &&
+         !config.use_sparse && !config.use_mm_prefix && !config.has_softcap && !config.has_alibi &&
+         !config.has_kv_scale;
+}
+
+/// Whether every sequence seems to fit the rows of one warpgroup.
+bool is_thin(const Request& request) {
+  const auto& [config, batch, tensors, validate] = request;
+  const int group = config.num_heads / config.num_kv_heads;
+  if (config.use_sparse) return group <= kRowsPerWarpgroup;
+  if (config.batch_invariant || batch.size == 0) return false;
+  std::int64_t longest = batch.queries.max_length;
+  if (batch.queries.layout == Layout::ragged && longest >= batch.queries.tokens) {
+    // With no bound, tokens that divide evenly suggest a decoding step, and others a mixed one.
+    const bool even = batch.queries.tokens % batch.size == 0 || batch.queries.tokens < batch.size;
+    longest = even ? batch.queries.tokens / batch.size : batch.queries.tokens - batch.size + 1;
+  }
+  return longest * group <= kRowsPerWarpgroup;
+}
+
+/// Plain tiles cost less to start, and have exact sizes for vision heads. Packed ones share keys
+/// among a group's heads, and can split them.
+bool prefers_packed(const Request& request, int multiprocessors) {
+  const auto& [config, batch, tensors, validate] = request;
+  if (config.batch_invariant)
+    return config.attn_type == AttnType::decoder || config.attn_type == AttnType::encoder_decoder;
+  if (batch.size == 0) return false;
+  const double queries = mean_length(batch.queries, batch.size);
+  const double keys = mean_length(batch.keys, batch.size);
+  const bool grouped = config.num_heads != config.num_kv_heads;
+  if (keys <= 4 * queries) {
+    // Causal tiles come longest first, a head at a time. The grid ends evenly only if the last head
+    // has work enough to outlast its longest tile, and a packed head has its whole group's.
+    constexpr double kLongPrompt = 2048;
+    return grouped && config.causal && config.head_size > 96 && queries >= kLongPrompt;
+  }
+  if (grouped && queries < kRowsPerWarpgroup) return true;
+  const double plain_items = static_cast<double>(batch.size) * config.num_heads *
+                             std::ceil(queries / (2 * kRowsPerWarpgroup));
+  const bool worth_splitting = keys > kFewestRuns * shortest_run(kRowsPerWarp);
+  return worth_splitting && (queries <= kRowsPerWarp || plain_items < multiprocessors);
+}
+
+std::size_t choose_packed(const Request& request) {
+  const Config& config = request.config;
+  const auto fits = [&](const Tile& tile) {
+    return !tile.shape.plain() && tile.shape.head_size >= config.head_size &&
+           tile.shape.value_size >= config.value_size;
+  };
+  const bool thin = is_thin(request);
+  return std::ranges::find_if(
+             kTiles,
+             [&](const Tile& tile) {
+               return fits(tile) && (tile.shape.latent() || (tile.shape.warpgroups == 1) == thin);
+             }) -
+         kTiles.begin();
+}
+
+}  // namespace
+
+std::size_t choose_tile(const Request& request, int multiprocessors) {
+  return fits_plain(request.config) && !prefers_packed(request, multiprocessors)
+             ? choose_plain(request, multiprocessors)
+             : choose_packed(request);
 }
 
 }  // namespace regard::hopper

@@ -9,14 +9,24 @@
 
 namespace regard::hopper {
 
-/// A tile and its measured costs on an H100, in nanoseconds of one block with the SM full.
+/// A tile and, if it is plain, its measured costs on an H100: nanoseconds of one block with the SM
+/// full.
 struct Tile {
   TileShape shape;
-  int per_query_tile;
-  int per_key_tile;
+  int per_query_tile = 0;
+  int per_key_tile = 0;
 };
 
-/// In order of head size; the last of each size is for the longest sequences.
+inline constexpr int kLargestHead = 256;  // Apart from latent attention's.
+inline constexpr TileShape kLatentTile{576, 2, 64, 1, kWideChannels, 2, Kind::latent, 512, 1};
+
+constexpr Tile packed(int head_size, int value_size, int warpgroups, int keys, int blocks_per_sm,
+                      int stages, int query_stages) {
+  return {{head_size, warpgroups, keys, blocks_per_sm, kWideChannels, stages, Kind::packed,
+           value_size, query_stages}};
+}
+
+/// Each kind in order of head size; the last of each size is for the longest sequences.
 inline constexpr std::array kTiles{
     // head size, warpgroups, keys, blocks an SM, value panel, stages
     Tile{{32, 1, 64, 4, 32, 3}, 1600, 750},     //
@@ -34,6 +44,16 @@ inline constexpr std::array kTiles{
     Tile{{128, 1, 48, 2, 64, 2}, 2600, 650},    //
     Tile{{128, 2, 128, 1, 64, 2}, 1700, 1475},  //
     Tile{{128, 3, 64, 1, 64, 2}, 1300, 1050},   //
+    // head size, value size, warpgroups, keys, blocks an SM, stages, query stages
+    packed(64, 64, 1, 128, 2, 3, 1),    //
+    packed(64, 64, 3, 96, 1, 4, 2),     //
+    packed(96, 96, 2, 128, 1, 2, 2),    //
+    packed(128, 128, 1, 64, 2, 3, 1),   //
+    packed(128, 128, 2, 128, 1, 2, 2),  //
+    packed(192, 128, 2, 128, 1, 2, 1),  //
+    packed(256, 256, 1, 64, 1, 3, 1),   //
+    packed(256, 256, 2, 64, 1, 2, 1),   //
+    Tile{kLatentTile},
 };
 
 /// The index in `kTiles` of the tile that should finish first. Lengths lie on the device, so this

@@ -1,0 +1,79 @@
+// The warps that turn an fp8 tile into 16-bit elements where it lies.
+//
+// The 128 channels of a loaded row fill one row of an even panel, and become that row of the same
+// panel and of the next.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backends/hopper/gather.cuh"
+#include "backends/hopper/storage.cuh"
+#include "device/fp8.cuh"
+
+namespace regard::hopper {
+
+/// A warp takes eight rows at a time, so that the swizzle keeps its lanes on different banks.
+template <class Element, __nv_fp8_interpretation_t kFormat, int kKeys, int kPanels>
+__device__ void widen_tile(std::byte* tile, int warp) {
+  constexpr int kPanelBytes = kKeys * kWideBytes;
+  constexpr int kRows = 8;
+  const int row = lane_index() % kRows;
+  const int chunk = lane_index() / kRows;
+#pragma unroll 2
+  for (int first = warp * kRows; first < kKeys; first += kWideningWarps * kRows) {
+#pragma unroll
+    for (int even = 0; even < kPanels; even += 2) {
+      const auto at = [&](int panel, int place) -> uint4& {
+        return *reinterpret_cast<uint4*>(tile + (even + panel) * kPanelBytes + first * kWideBytes +
+                                         swizzled(row, place));
+      };
+      const int halves = min(kPanels - even, 2);
+      uint4 loaded[2];
+#pragma unroll
+      for (int half = 0; half < halves; ++half) loaded[half] = at(0, chunk + 4 * half);
+      __syncwarp();
+#pragma unroll
+      for (int half = 0; half < halves; ++half) {
+        const uint4 bytes = loaded[half];
+        at(half, 2 * chunk) = device::widen<Element>({bytes.x, bytes.y}, kFormat);
+        at(half, 2 * chunk + 1) = device::widen<Element>({bytes.z, bytes.w}, kFormat);
+      }
+    }
+  }
+}
+
+template <class Element, TileShape kShape>
+__device__ void run_widener(const Params& params, PackedStorage<kShape>& shared, int warp) {
+  using Ring = typename PackedStorage<kShape>::Ring;
+  std::uint32_t step = 0;
+  const auto widen = [&]<int kPanels>(Ring& loaded, Ring& widened, std::byte* tile) {
+    loaded.wait_full(step);
+    if (params.k.dtype == DType::float8_e4m3) {
+      widen_tile<Element, __NV_E4M3, kShape.keys, kPanels>(tile, warp);
+    } else {
+      widen_tile<Element, __NV_E5M2, kShape.keys, kPanels>(tile, warp);
+    }
+    device::fence_async_proxy();
+    widened.publish(step);
+  };
+  for (std::uint32_t item = 0;; ++item) {
+    shared.work_pipe.wait_full(item);
+    const int key_tiles =
+        device::warp_uniform(shared.work[item % PackedStorage<kShape>::kWorkSlots].key_tiles);
+    if (key_tiles == 0) return;
+    shared.work_pipe.release(item);
+#pragma unroll 1
+    for (int tile = 0; tile < key_tiles; ++tile, ++step) {
+      const int stage = Ring::stage(step);
+      widen.template operator()<kShape.wide_panels()>(shared.key_pipe, shared.widened_keys,
+                                                      shared.keys[stage]);
+      if constexpr (!kShape.latent()) {
+        widen.template operator()<kShape.value_panels()>(shared.value_pipe, shared.widened_values,
+                                                         shared.values[stage]);
+      }
+    }
+  }
+}
+
+}  // namespace regard::hopper

@@ -1,0 +1,40 @@
+// `indices`, made into lists that an attention kernel can follow without checking them.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+#include "device/mask.cuh"
+#include "device/sequences.cuh"
+#include "device/workspace.hpp"
+
+namespace regard::device {
+
+/// For each query token, the keys that it sees: sorted, without repeats, and then -1s.
+struct KeyLists {
+  int* keys;  // Null without `indices`.
+  int* counts;
+  int length;
+
+  static KeyLists in(Workspace& workspace, const Request& request) {
+    if (!request.batch.indices) return {};
+    const std::int64_t tokens = request.tensors.q.shape[0] * request.tensors.q.shape[1];
+    const std::int64_t length = request.batch.indices.shape[2];
+    return {workspace.take<int>(tokens * length + 1), workspace.take<int>(tokens),
+            static_cast<int>(length)};
+  }
+
+  /// Under garbage offsets two sequences can share a token, and one find the other's list there.
+  __device__ static int within(int key, Span keys) { return key < keys.length ? key : -1; }
+
+  __device__ int* of(std::int64_t flat_token) const { return keys + flat_token * length; }
+};
+
+/// Loads the kernel on the current device.
+void load_key_lists();
+
+void launch_key_lists(const KeyLists& lists, const BatchSpans& batch, const Visibility& visibility,
+                      const TensorView& indices, cudaStream_t stream);
+
+}  // namespace regard::device
