@@ -179,6 +179,19 @@ def test_appending_to_a_cache(layout, interleaved, options):
     assert call["cache_seqlens"].tolist() == [9, 3]
 
 
+@pytest.mark.parametrize("layout", CACHE_LAYOUTS)
+def test_appending_in_half_precision_on_each_device(layout, device):
+    call, options = cache_call(layout), {"causal": True, "window_size": (5, 0)}
+    (out, lse), *caches = expected_step(call, True, options)
+    placed = {
+        name: x.to(device, torch.half if x.is_floating_point() else None)
+        for name, x in call.items()
+    }
+    found = flash_attn_with_kvcache(**placed, **options, return_softmax_lse=True)
+    results = [x.float().cpu() for x in (*found, placed["k_cache"], placed["v_cache"])]
+    assert_close(results, [out, lse, *caches], rtol=0, atol=0.01)
+
+
 @pytest.mark.parametrize("cache_seqlens", [None, 7])
 @pytest.mark.parametrize("num_splits", [0, 1])
 def test_reading_a_cache(cache_seqlens, num_splits):

@@ -10,6 +10,7 @@ import torch
 import torch._functorch.config
 import torch._inductor.config
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -209,6 +210,26 @@ def test_inductor_with_reduced_overhead():
             assert_same(step(*inputs, *ours, *places), whole_step(*inputs, *eager, *places))
         assert_same(ours, eager)
         cached += tokens
+
+
+def test_a_replayed_step_follows_its_inputs(device):
+    """On a GPU, the first call warms up, the second captures a CUDA graph and the rest replay."""
+
+    def placed(arrays):
+        return [x.to(device, torch.bfloat16 if x.is_floating_point() else None) for x in arrays]
+
+    counters.clear()
+    step = torch.compile(whole_step, fullgraph=True, mode="reduce-overhead")
+    ours, eager = placed(caches()), placed(caches())
+    for cache in ours:
+        torch._dynamo.mark_static_address(cache)
+    for cached in range(0, 30, 5):
+        inputs = placed([*qkv(5), *tables(5)])
+        places = placed([torch.arange(5) + cached, torch.arange(8)[None], torch.tensor([cached])])
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_same(step(*inputs, *ours, *places), whole_step(*inputs, *eager, *places))
+        assert_same(ours, eager)
+    assert device == "cpu" or counters["inductor"]["cudagraph_skips"] == 0
 
 
 @pytest.mark.slow

@@ -89,6 +89,15 @@ def test_the_result_is_laid_out_as_the_original_s(tokens_first):
     assert_close(sdpa(x, x, x), original(x, x, x), check_stride=True)
 
 
+@pytest.mark.parametrize(("q_len", "kv_len"), [(1, 900), (40, 150), (150, 40)])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_half_precision_on_each_device(q_len, kv_len, is_causal, device):
+    inputs = qkv((2, 4), (2, 2), q_len=q_len, kv_len=kv_len)
+    options = {"is_causal": is_causal, "enable_gqa": True}
+    found = sdpa(*(x.to(device, torch.half) for x in inputs), **options)
+    assert_close(found.float().cpu(), original(*inputs, **options), rtol=0, atol=0.01)
+
+
 def test_dtypes_and_autocast():
     q, k, v = qkv()
     assert_matches(q.double(), k.double(), v.double())

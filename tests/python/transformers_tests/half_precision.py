@@ -13,6 +13,7 @@ import transformers
 
 import regard.transformers
 
+from .models import DECODERS, MODELS
 from .support import SMALL, batch, build, llama, masked
 
 DRIFT_FACTOR = 1.5
@@ -97,3 +98,21 @@ def left_padded_llama_drift(device):
         return torch.cat([prompt.logits[mask[:, :-1].bool()], step.logits[:, 0].repeat(16, 1)])
 
     return measure(model, forward)
+
+
+def model_drift(name, device):
+    """A padded batch through one of `MODELS`, and for a decoder one step more."""
+    model = MODELS[name]().to(device)
+    if name == "gpt-oss":  # PyTorch's grouped products have no float32 form on every device.
+        model.set_experts_implementation("eager")
+    inputs = batch(*(("x" * length + "x").rjust(151, ".") for length in LENGTHS), device=device)
+    ids, mask = inputs["input_ids"], inputs["attention_mask"]
+
+    def forward(model):
+        if name not in DECODERS:
+            return model(**inputs)[0][mask.bool()]
+        prompt = model(ids[:, :-1], attention_mask=mask[:, :-1], use_cache=True)
+        step = model(ids[:, -1:], attention_mask=mask, past_key_values=prompt.past_key_values)
+        return torch.cat([prompt.logits, step.logits], 1)[mask.bool()]
+
+    return measure(model, forward, baseline="eager")

@@ -7,6 +7,7 @@ import regard
 import regard.transformers
 
 from . import half_precision, qwen, qwen_checks
+from .models import DECODERS, MODELS
 
 
 def require(backend, why_no_gpu):
@@ -104,3 +105,8 @@ def test_padded_bert_matches_sdpa(hopper):
 
 def test_left_padded_llama_matches_sdpa(hopper):
     half_precision.left_padded_llama_drift("cuda").check("hopper", count=4)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_model_runs_on_the_tuned_kernels(name, hopper):
+    half_precision.model_drift(name, "cuda").check("hopper", count=4 if name in DECODERS else 2)

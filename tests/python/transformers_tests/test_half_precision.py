@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from . import half_precision, qwen, qwen_checks
+from .models import DECODERS, MODELS
 
 GRIDS = [(1, 8, 8), (1, 6, 4), (1, 8, 6), (1, 8, 12)]
 # The full tower's depth and head size at an eighth of its width, with the same gain in each layer.
@@ -38,6 +39,11 @@ def test_padded_bert_is_within_the_bound():
 
 def test_left_padded_llama_is_within_the_bound():
     half_precision.left_padded_llama_drift("cpu").check("cpu", count=4)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_model_is_within_the_bound(name):
+    half_precision.model_drift(name, "cpu").check("cpu", count=4 if name in DECODERS else 2)
 
 
 @pytest.mark.parametrize("family", qwen.FAMILIES)

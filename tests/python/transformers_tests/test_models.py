@@ -44,7 +44,7 @@ def test_padding_arrives_as_lengths(name, rows):
     assert not masked(calls)
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "gpt2", "bert", "modernbert"])
+@pytest.mark.parametrize("name", MODELS)
 @torch.no_grad()
 def test_common_masks_would_reach_an_h100s_tuned_kernel(name):
     model = regard.transformers.enable(MODELS[name]().bfloat16())

@@ -41,9 +41,11 @@ def text_calls(calls):
 
 
 @pytest.mark.parametrize("rows", [LEFT, RIGHT], ids=["left", "right"])
-def test_images_arrive_as_prefix_ranges(rows):
-    calls = text_calls(compare_forward(*pair(gemma3()), prompts(rows)))
-    assert [(call.backend, call.config.use_mm_prefix) for call in calls] == [("cpu", True)] * 2
+def test_images_arrive_as_prefix_ranges(rows, device):
+    inputs = {name: value.to(device) for name, value in prompts(rows).items()}
+    with torch.backends.cudnn.flags(enabled=False):  # Its float32 convolutions round to TF32.
+        calls = text_calls(compare_forward(*pair(gemma3().to(device)), inputs))
+    assert [(call.backend, call.config.use_mm_prefix) for call in calls] == [(device, True)] * 2
     assert not masked(calls)
 
 
