@@ -38,6 +38,9 @@ class Row:
     block_size: int | None = None  # Regard's keys are paged; PyTorch's stay dense.
     shortest: int | None = None  # Lengths run evenly from this to `keys`; PyTorch gets a mask.
 
+    def scaled(self, factor):
+        return dataclasses.replace(self, batch=self.batch * factor)
+
     @property
     def lengths(self):
         return torch.linspace(self.shortest or self.keys, self.keys, self.batch).int()
@@ -167,7 +170,7 @@ def machine_peaks(seconds):
         subprocess.run(["cc", *flags, source, "-o", library], check=True)
         peak = ctypes.CDLL(str(library))
     peak.multiply_adds.restype = ctypes.c_double
-    memory = torch.ones(1 << 28)
+    memory = torch.ones(250_000_000)  # Streams that lie a power of two apart slow each other.
 
     def compute():
         return peak.multiply_adds(ctypes.c_long(1 << 22), ctypes.c_float(0.5))
@@ -179,15 +182,27 @@ def machine_peaks(seconds):
     return compute() / computing, memory.nbytes / reading
 
 
+def own_call(name, dtype, scale=1):
+    row = next(row for row in ROWS if row.name == name)
+    arrays, options, _ = make_calls(row.scaled(scale), dtype)
+    return lambda: regard.attention(*arrays, backend="cpu", **options)
+
+
 def thread_gain(seconds):
     """How many times as fast the prefill row is on all threads as on one."""
-    row = next(row for row in ROWS if row.name == "prefill")
-    arrays, options, _ = make_calls(row, torch.float32)
-    times = []
+    call, times = own_call("prefill", torch.float32), []
     for threads in (1, torch.get_num_threads()):
         torch.set_num_threads(threads)
-        times += best_times([lambda: regard.attention(*arrays, backend="cpu", **options)], seconds)
+        times += best_times([call], seconds)
     return times[0] / times[1]
+
+
+def paging_cost(dtype_name, scale, seconds):
+    """The time of paged decoding over that of dense, the two taking turns."""
+    dtype = getattr(torch, dtype_name)
+    calls = [own_call(name, dtype, scale) for name in ("decode-paged", "decode")]
+    paged_time, dense_time = best_times(calls, seconds)
+    return paged_time / dense_time
 
 
 def main():
@@ -207,13 +222,17 @@ def main():
     print(f"PyTorch {torch.__version__}: {torch.backends.cpu.get_cpu_capability()}.")
     peaks = machine_peaks(arguments.seconds)
     print(f"Peaks: {peaks[0] / 1e9:.0f} GFLOP/s in float32; {peaks[1] / 1e9:.1f} GB/s from memory.")
-    print(f"Prefill is {thread_gain(arguments.seconds):.2f}× as fast as on one thread.", end="\n\n")
+    print(f"Prefill is {thread_gain(arguments.seconds):.2f}× as fast as on one thread.")
+    for dtype_name in arguments.dtypes:
+        cost = paging_cost(dtype_name, arguments.scale, arguments.seconds)
+        print(f"Paged decoding takes {cost:.2f}× the time of dense in {dtype_name}.")
+    print()
     print("| Row | dtype | PyTorch ms | Regard ms | × PyTorch | Target | GFLOP/s | GB/s |")
     print("| --- | --- |" + " --: |" * 6)
     for row in rows:
         if not arguments.only or row.name in arguments.only:
             for dtype_name in arguments.dtypes:
-                scaled = dataclasses.replace(row, batch=row.batch * arguments.scale)
+                scaled = row.scaled(arguments.scale)
                 print(measure(scaled, dtype_name, arguments.seconds, peaks), flush=True)
 
 

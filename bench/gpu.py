@@ -107,6 +107,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=[], metavar="NAME", help="rows or groups")
     parser.add_argument("--workloads", type=Path, default=WORKLOADS, metavar="FILE")
+    parser.add_argument("--fallback", action="store_true", help="also time the cuda backend")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     parser.add_argument("--markdown", action="store_true", help="print the table as Markdown")
     arguments = parser.parse_args()
@@ -119,9 +120,11 @@ def main() -> int:
 
     card = torch.cuda.get_device_name()
     setting = f"{card}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
-    contenders = [name for name in KERNELS if name != "fa3" or has_fa3()]
+    takes_part = {"fa3": has_fa3(), "cuda": arguments.fallback}
+    contenders = [name for name in KERNELS if takes_part.get(name, True)]
     records = h100_records(card)
-    print(f"{setting}; bfloat16, microseconds a call\n\n{gpu_report.header(arguments.markdown)}")
+    print(f"{setting}; bfloat16, microseconds a call\n")
+    print(gpu_report.header(arguments.markdown, arguments.fallback))
     results = []
     for workload in workloads:
         timings = measure(workload, contenders)
@@ -131,7 +134,7 @@ def main() -> int:
             rows = [dataclasses.asdict(result) | {"ratio": result.ratio} for result in results]
             arguments.json.write_text(json.dumps({"setting": setting, "rows": rows}, indent=1))
     print(f"\n{gpu_report.footer(results)}")
-    return int(any(result.timings["regard"].wrong for result in results))
+    return int(any(result.wrong for result in results))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """How each contender is called. Each does its set-up, then returns the call that is timed."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,8 +19,8 @@ class Kernel:
     detail: str = ""
 
 
-def regard_kernel(inputs: Inputs) -> Kernel:
-    """The backend that Regard picks, planned beforehand; paged if the workload is."""
+def regard_kernel(inputs: Inputs, backend: str | None = None) -> Kernel:
+    """That backend or the one that Regard picks, planned beforehand; paged if the workload is."""
     import regard
 
     workload = inputs.workload
@@ -37,7 +38,7 @@ def regard_kernel(inputs: Inputs) -> Kernel:
     else:
         k, v, options["block_table"] = inputs.paged
         options["seq_lens"] = inputs.integers(workload.k_lens)
-    plan = regard.plan(inputs.q, k, v, **options)
+    plan = regard.plan(inputs.q, k, v, backend=backend, **options)
     return Kernel(lambda: plan(inputs.q, k, v), detail=f"{plan.backend}: {plan.description}")
 
 
@@ -140,4 +141,5 @@ KERNELS: dict[str, Callable[[Inputs], Kernel]] = {
     "cudnn": cudnn_kernel,
     "fa3": fa3_kernel,
     "regard": regard_kernel,
+    "cuda": functools.partial(regard_kernel, backend="cuda"),
 }

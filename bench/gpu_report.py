@@ -5,7 +5,8 @@ import statistics
 
 PEERS = {"fa2": "FA2", "cudnn": "cuDNN", "fa3": "FA3"}
 HEADINGS = ["Workload", "Floor", *PEERS.values(), "Regard", "× best peer", "Target", "Met"]
-_WIDTHS = [26, *(max(8, len(heading)) for heading in HEADINGS[1:])]
+FALLBACK_HEADINGS = ["`cuda`", "× FA2"]
+_WIDTHS = [26, *(max(8, len(heading)) for heading in HEADINGS[1:] + FALLBACK_HEADINGS)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,28 +39,46 @@ class Result:
         peers = [t.microseconds for n, t in self.timings.items() if n in PEERS and t.microseconds]
         return min(peers) / own if own and peers else None
 
+    @property
+    def fallback_ratio(self) -> float | None:
+        """FlashAttention-2's time over that of Regard's `cuda` backend."""
+        fa2, own = (self.timings.get(name, Timing()).microseconds for name in ("fa2", "cuda"))
+        return fa2 / own if fa2 and own else None
+
+    @property
+    def wrong(self) -> bool:
+        return any(timing.wrong for name, timing in self.timings.items() if name not in PEERS)
+
     def cells(self) -> list[str]:
         ratio, target = self.ratio, self.target
-        return [
+        cells = [
             self.name,
             f"{self.floor:.1f}",
             *(str(self.timings.get(name, Timing())) for name in [*PEERS, "regard"]),
-            f"{ratio:.2f}" if ratio else "–",
-            f"{target:.2f}" if target else "–",
+            _factor(ratio),
+            _factor(target),
             ("yes" if ratio >= target else "no") if ratio and target else "–",
         ]
+        if "cuda" in self.timings:
+            cells += [str(self.timings["cuda"]), _factor(self.fallback_ratio)]
+        return cells
+
+
+def _factor(value: float | None) -> str:
+    return f"{value:.2f}" if value else "–"
 
 
 def line(cells: list[str], markdown: bool) -> str:
     if markdown:
         return f"| {' | '.join(cells)} |"
-    numbers = (cell.rjust(width) for cell, width in zip(cells[1:], _WIDTHS[1:], strict=True))
+    numbers = (cell.rjust(width) for cell, width in zip(cells[1:], _WIDTHS[1:], strict=False))
     return " ".join([cells[0].ljust(_WIDTHS[0]), *numbers])
 
 
-def header(markdown: bool) -> str:
-    rule = "\n" + line(["---"] + ["--:"] * (len(HEADINGS) - 1), markdown) if markdown else ""
-    return line(HEADINGS, markdown) + rule
+def header(markdown: bool, fallback: bool) -> str:
+    headings = HEADINGS + FALLBACK_HEADINGS if fallback else HEADINGS
+    rule = "\n" + line(["---"] + ["--:"] * (len(headings) - 1), markdown) if markdown else ""
+    return line(headings, markdown) + rule
 
 
 def footer(results: list[Result]) -> str:
@@ -71,6 +90,9 @@ def footer(results: list[Result]) -> str:
         if all(result.target for result in rated):
             targets = statistics.geometric_mean(result.target for result in rated if result.target)
             notes[-1] += f"; of their targets: {targets:.2f}×"
+    if ratios := [result.fallback_ratio for result in results if result.fallback_ratio]:
+        mean, lowest = statistics.geometric_mean(ratios), min(ratios)
+        notes.append(f"`cuda` on {len(ratios)} rows: {mean:.2f}× FA2; the lowest is {lowest:.2f}×")
     if any(timing.recorded for result in results for timing in result.timings.values()):
         notes.append("† Recorded earlier on an H100 (bench/h100.json), not timed in this run")
     for result in results:

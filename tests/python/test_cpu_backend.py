@@ -1,6 +1,7 @@
 """What is particular to the cpu backend: its instruction sets, its threads and its workspace."""
 
 import contextlib
+import ctypes
 import math
 import os
 import platform
@@ -29,6 +30,8 @@ ISAS = {
     "portable": set(),
 }
 
+ASK_FOR_AMX = 158, 0x1023, 18  # arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
+
 # Queries that take the streamed kernel, and the tiled one, under two heads to a KV head.
 KERNELS = pytest.mark.parametrize("queries", [3, 21], ids=["streamed", "tiled"])
 
@@ -37,6 +40,8 @@ def present_isas():
     if platform.machine() != "x86_64":
         return ["portable"]
     flags = set(Path("/proc/cpuinfo").read_text().split())
+    if ctypes.CDLL(None).syscall(*ASK_FOR_AMX) != 0:
+        flags -= ISAS["amx_bf16"]
     needs = list(ISAS.values())
     return [name for i, name in enumerate(ISAS) if set().union(*needs[i:]) <= flags]
 
@@ -46,12 +51,7 @@ def seeded():
     torch.manual_seed(0)
 
 
-OPT_IN = "amx_bf16"
-
-
-@pytest.fixture(
-    params=[pytest.param(name, marks=[pytest.mark.slow] * (name == OPT_IN)) for name in ISAS]
-)
+@pytest.fixture(params=ISAS)
 def isa(request, monkeypatch):
     if request.param not in present_isas():
         pytest.skip(f"this processor lacks {request.param}")
@@ -75,8 +75,7 @@ def description():
 
 def test_the_best_instruction_set_is_the_default(monkeypatch):
     monkeypatch.delenv("REGARD_CPU_ISA", raising=False)
-    best = next(name for name in present_isas() if name != OPT_IN)
-    assert description().startswith(f"{best},")
+    assert description().startswith(f"{present_isas()[0]},")
 
 
 def test_a_forced_instruction_set_is_used(isa):

@@ -88,3 +88,14 @@ def test_a_recorded_time_is_marked_and_never_replaces_a_measured_one(gpu):
     assert "2 of 2 rows: 2.45×" in footer
     assert "† Recorded" in footer
     assert "row, cudnn: no" in footer
+
+
+def test_the_fallback_stands_beside_fa2_and_is_no_peer(gpu):
+    timings = {"fa2": gpu.Timing(80), "regard": gpu.Timing(20), "cuda": gpu.Timing(10)}
+    result = gpu.Result("row", 1, timings)
+    assert result.cells()[5:] == ["20.0", "4.00", "–", "–", "10.0", "8.00"]
+    assert "`cuda` on 1 rows: 8.00× FA2" in gpu.gpu_report.footer([result])
+    assert len(gpu.gpu_report.header(False, True)) == len(
+        gpu.gpu_report.line(result.cells(), False)
+    )
+    assert gpu.Result("row", 1, timings | {"cuda": gpu.Timing(wrong=True)}).wrong

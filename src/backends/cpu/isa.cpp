@@ -33,12 +33,10 @@ bool has_amx() {
 }
 
 /// Linux lets a process use the tiles only once it has asked, which enlarges its signal frames.
-void ask_for_amx() {
+bool may_use_amx() {
   constexpr int kRequestPermission = 0x1023;
   constexpr int kTileData = 18;
-  if (syscall(SYS_arch_prctl, kRequestPermission, kTileData) != 0) {
-    fail("REGARD_CPU_ISA is 'amx_bf16', but the system does not let this process use AMX");
-  }
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 #endif
 
@@ -52,8 +50,7 @@ std::vector<Isa> compiled_isas() {
                           __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16");
-  // AMX has been checked only against a model of its instructions.
-  isas = {{"amx_bf16", &amx_bf16::kKernels, has_bf16 && has_amx(), ask_for_amx},
+  isas = {{"amx_bf16", &amx_bf16::kKernels, has_bf16 && has_amx() && may_use_amx()},
           {"avx512_bf16", &avx512_bf16::kKernels, has_bf16},
           {"avx512", &avx512::kKernels, has_avx512},
           {"avx2", &avx2::kKernels, has_avx2}};
@@ -67,22 +64,16 @@ std::vector<Isa> compiled_isas() {
 const Isa& choose_isa() {
   static const std::vector<Isa> isas = compiled_isas();
   const char* forced = std::getenv("REGARD_CPU_ISA");  // NOLINT(concurrency-mt-unsafe)
-  if (forced == nullptr || *forced == '\0') {
-    return *std::ranges::find_if(
-        isas, [](const Isa& isa) { return isa.supported && isa.opt_in == nullptr; });
-  }
+  if (forced == nullptr || *forced == '\0') return *std::ranges::find_if(isas, &Isa::supported);
 
   const auto named = std::ranges::find(isas, std::string_view(forced), &Isa::name);
-  if (named != isas.end() && named->supported) {
-    if (named->opt_in != nullptr) named->opt_in();
-    return *named;
-  }
+  if (named != isas.end() && named->supported) return *named;
   std::vector<std::string_view> offered;
   for (const Isa& isa : isas) {
     if (isa.supported) offered.push_back(isa.name);
   }
   fail("REGARD_CPU_ISA is '", forced, "', which ",
-       named == isas.end() ? "is unknown" : "this processor lacks", "; it can be ", join(offered));
+       named == isas.end() ? "is unknown" : "this machine lacks", "; it can be ", join(offered));
 }
 
 }  // namespace regard::cpu

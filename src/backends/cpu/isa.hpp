@@ -21,7 +21,6 @@ struct Isa {
   std::string_view name;
   const Kernels* kernels;
   bool supported;
-  void (*opt_in)() = nullptr;  // Set for one that is used only if it is named, and called then.
 };
 
 /// The one that REGARD_CPU_ISA names, else the best that this processor has.
