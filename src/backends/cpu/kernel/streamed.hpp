@@ -34,12 +34,14 @@ class Streamed {
     Tile* next = &tiles[1];
     for (tile->locate(walk_, slots, kKeys, kLanes); !tile->live.empty(); std::swap(tile, next)) {
       next->locate(walk_, {tile->live.end, slots.end}, kKeys, kLanes);
-      const int last = task_.first_kv_head + task_.kv_heads - 1;
-      for (int kv_head = task_.first_kv_head; kv_head < last; ++kv_head) {
-        add_tile(*tile, kv_head, *tile, kv_head + 1);
-      }
       const bool more = !next->live.empty() && next->count() >= tile->count();
-      add_tile(*tile, last, more ? *next : *tile, more ? task_.first_kv_head : last);
+      if (more) start_page_walks(*next);
+      const int heads = task_.kv_heads;
+      for (int i = 0; i < heads; ++i) {
+        const int ahead = i + std::min(kHeadsAhead, heads);
+        add_tile(*tile, task_.first_kv_head + i, more && ahead >= heads ? *next : *tile,
+                 task_.first_kv_head + ahead % heads);
+      }
     }
   }
 
@@ -54,7 +56,17 @@ class Streamed {
  private:
   static constexpr int kKeys = 32;
   static constexpr int kBlockRows = 4;
+  static constexpr int kHeadsAhead = 3;  // Between the rows that are fetched and those in use.
   static_assert(kTileKeys % kKeys == 0);
+
+  /// Scattered blocks miss the page tables' caches too. A few rows ask for them, well before use.
+  void start_page_walks(const Tile& tile) const {
+    constexpr int kEvery = 4;
+    for (const Rows& rows : {tile.keys(task_.first_kv_head), tile.values(task_.first_kv_head)}) {
+      for (int i = 0; i < rows.count; i += kEvery) prefetch(rows[i]);
+      prefetch(rows[rows.count - 1]);
+    }
+  }
 
   /// Rows that can be read in whole vectors, and as many others to fetch meanwhile.
   struct Source {
