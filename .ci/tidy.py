@@ -61,7 +61,7 @@ def main(build, *names):
     commands = {}
     for entry in json.loads((Path(build) / "compile_commands.json").read_text()):
         source = Path(entry["file"]).resolve()
-        if "later_host" in entry["output"] and source.is_relative_to(ROOT / "src"):
+        if "later_host.dir" in entry["command"] and source.is_relative_to(ROOT / "src"):
             continue  # The same code as the library's.
         commands.setdefault(source, []).append(shlex.split(entry["command"]))
     compiler = os.environ.get("CXX", "c++")

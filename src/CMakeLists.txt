@@ -8,6 +8,7 @@ target_sources(regard PRIVATE
   core/devices.cpp
   core/indices.cpp
   core/merge.cpp
+  core/notices.cpp
   core/plan.cpp
   core/request.cpp
   core/rotary.cpp
@@ -18,8 +19,10 @@ target_sources(regard PRIVATE
   core/text.cpp
   core/version.cpp
   core/write_kv.cpp
-  platform/cpu.cpp
-  platform/cpu_rotary.cpp
+  platform/cpu/merge.cpp
+  platform/cpu/platform.cpp
+  platform/cpu/rotary.cpp
+  platform/cpu/write_kv.cpp
   platform/described_gpu.cpp
   platform/orders.cpp
   platform/platform.cpp
@@ -32,7 +35,6 @@ target_sources(regard PRIVATE
   select/advice.cpp
   select/candidates.cpp
   select/names.cpp
-  select/notices.cpp
   select/profile.cpp
   select/profile_file.cpp
   select/profile_text.cpp

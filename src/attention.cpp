@@ -1,4 +1,4 @@
-// The entry points, and the one place that names the built-in backends.
+// The entry points, and the one place that registers the built-in backends.
 #include "regard/attention.hpp"
 
 #include "backends/cpu/backend.hpp"

@@ -20,6 +20,11 @@ std::string_view name_of(AttnType type);
 std::ostream& operator<<(std::ostream& stream, AttnType type);
 AttnType parse_attn_type(std::string_view name);
 
+/// Whether layers of this type keep their keys from one step to the next.
+constexpr bool has_cache(AttnType type) {
+  return type == AttnType::decoder || type == AttnType::encoder_decoder;
+}
+
 /// Make one with designated initialisers, so that defaults follow the fields that were given.
 struct Config {
   int head_size = 0;

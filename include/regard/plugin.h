@@ -209,6 +209,10 @@ typedef struct RegardBackend {
 
   /* Optional. Called once for each plan that was made. */
   void (*destroy)(void* context, void* state);
+
+  /* Optional. For latent attention, they take the place of `head_sizes`. */
+  const RegardSizes* latent_head_sizes;
+  const RegardSizes* latent_value_sizes;
 } RegardBackend;
 
 /* A kind of device. The host does arithmetic on its addresses, but never reads through them. */

@@ -4,8 +4,6 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
-#include <utility>
-
 #include "bindings.hpp"
 #include "regard/backend.hpp"
 #include "regard/profile.hpp"

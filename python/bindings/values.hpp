@@ -34,7 +34,7 @@ DType to_dtype(std::string_view name, nb::handle value);
 
 Window to_window(std::string_view name, nb::handle value);
 
-/// A name, as given, that means a registered backend; empty for None.
+/// A backend's name, as given; empty for None.
 std::string to_backend(nb::handle value);
 
 /// From a string, bytes or a path object.

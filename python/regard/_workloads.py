@@ -70,4 +70,4 @@ class Tuning:
 def named_workloads() -> dict[str, Workload]:
     """Return the workloads that ship with the package, by name."""
     rows = json.loads(resources.files("regard").joinpath("workloads.json").read_text())
-    return {row["name"]: Workload(**{"vision": row["group"] == "vision", **row}) for row in rows}
+    return {row["name"]: Workload(**row) for row in rows}

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <limits>
 #include <ostream>
-#include <span>
 #include <utility>
 
 #include "core/text.hpp"
@@ -71,11 +70,6 @@ std::int64_t TensorView::elements() const {
     }
   }
   return count;
-}
-
-std::string shape_of(const TensorView& tensor) {
-  if (tensor.rank <= 0) return "[]";
-  return concat('[', join(std::span(tensor.shape.data(), tensor.rank)), ']');
 }
 
 }  // namespace regard

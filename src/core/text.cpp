@@ -1,8 +1,14 @@
 #include "core/text.hpp"
 
 #include <algorithm>
+#include <span>
 
 namespace regard {
+
+std::string shape_of(const TensorView& tensor) {
+  if (tensor.rank <= 0) return "[]";
+  return concat('[', join(std::span(tensor.shape.data(), tensor.rank)), ']');
+}
 
 std::string printable(std::string_view text) {
   constexpr std::size_t kLongest = 400;

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "device/mask.cuh"
+#include "device/rows.hpp"
 #include "device/sequences.cuh"
 #include "device/workspace.hpp"
 
@@ -19,7 +20,7 @@ struct KeyLists {
 
   static KeyLists in(Workspace& workspace, const Request& request) {
     if (!request.batch.indices) return {};
-    const std::int64_t tokens = request.tensors.q.shape[0] * request.tensors.q.shape[1];
+    const std::int64_t tokens = query_tokens(request);
     const std::int64_t length = request.batch.indices.shape[2];
     return {workspace.take<int>(tokens * length + 1), workspace.take<int>(tokens),
             static_cast<int>(length)};

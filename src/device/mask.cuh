@@ -7,7 +7,7 @@
 
 #include "device/array.cuh"
 #include "device/ptx.cuh"
-#include "device/sequences.cuh"
+#include "regard/limits.hpp"
 #include "regard/request.hpp"
 
 namespace regard::device {

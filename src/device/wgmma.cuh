@@ -13,7 +13,6 @@
 namespace regard::device {
 
 inline constexpr int kWarpgroupSize = 128;
-inline constexpr int kWgmmaRows = 64;
 inline constexpr int kWgmmaDepth = 16;
 
 /// Locates an operand in shared memory whose swizzled rows are `kRowBytes` long. `kPanelBytes`

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <limits>
 #include <new>
 #include <numeric>
 #include <random>
 
+#include "core/integers.hpp"
 #include "core/scalar.hpp"
 #include "measure/workload.hpp"
 
@@ -16,10 +16,6 @@ namespace {
 
 constexpr std::size_t kAlignment = 256;
 constexpr std::uint64_t kSeed = 2;
-
-std::int64_t blocks_for(std::int64_t keys, std::int64_t block_size) {
-  return (keys + block_size - 1) / block_size;
-}
 
 void* shifted(void* address, std::uintptr_t bytes) {
   return reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(address) + bytes);
@@ -66,7 +62,7 @@ InputLayout::InputLayout(const Workload& workload) : workload_(workload) {
     sequences_.insert(sequences_.end(), count, {1, query_length, key_length});
     queries += count * query_length;
     keys += count * key_length;
-    blocks += count * blocks_for(key_length, block_size);
+    blocks += count * divide_up<std::int64_t>(key_length, block_size);
     most_queries = std::max(most_queries, query_length);
     most_keys = std::max(most_keys, key_length);
   }
@@ -83,7 +79,8 @@ InputLayout::InputLayout(const Workload& workload) : workload_(workload) {
              .vision = workload.vision};
   if (workload.block_size) {
     options.seq_lens = reserve(DType::int32, {batch});
-    options.block_table = reserve(DType::int32, {batch, blocks_for(most_keys, block_size)});
+    options.block_table =
+        reserve(DType::int32, {batch, divide_up<std::int64_t>(most_keys, block_size)});
   } else if (!workload.fused_qkv) {
     options.cu_seqlens_k = reserve(DType::int32, {batch + 1});
   }
@@ -182,7 +179,7 @@ void InputLayout::fill_indices(const Options& options) const {
     if (options.cu_seqlens_k) store_index(options.cu_seqlens_k.at(index + 1), keys);
     if (!workload_.block_size) continue;
     store_index(options.seq_lens.at(index), sequence.key_length);
-    const std::int64_t blocks = blocks_for(sequence.key_length, *workload_.block_size);
+    const std::int64_t blocks = divide_up<std::int64_t>(sequence.key_length, *workload_.block_size);
     for (std::int64_t block = 0; block < blocks; ++block) {
       store_index(options.block_table.at(index, block), free_blocks.back());
       free_blocks.pop_back();

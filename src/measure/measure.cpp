@@ -4,7 +4,6 @@
 #include <memory>
 #include <utility>
 
-#include "core/text.hpp"
 #include "measure/accuracy.hpp"
 #include "measure/inputs.hpp"
 #include "measure/workload.hpp"

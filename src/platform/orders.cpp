@@ -41,8 +41,7 @@ std::vector<std::string> cpu_order() {
 std::vector<std::string> gpu_order(int compute_capability, const Config& config) {
   const GpuOrders* row = kGpuOrders.data();
   while (row->generation != compute_capability / 10 && row->generation != kAnyGeneration) ++row;
-  const bool encodes = config.vision || config.attn_type == AttnType::encoder ||
-                       config.attn_type == AttnType::encoder_only;
+  const bool encodes = config.vision || !has_cache(config.attn_type);
   const Order& order = encodes ? row->encoders : row->decoders;
   return {order.begin(), order.end()};
 }

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -17,11 +16,6 @@ std::vector<std::string> cpu_order();
 std::vector<std::string> gpu_order(int compute_capability, const Config& config);
 
 std::unique_ptr<Platform> make_cpu_platform();
-
-/// Elements below which waking other threads costs more than it saves.
-inline constexpr std::int64_t kParallelElements = 1 << 16;
-
-void rotate_on_cpu(const Rotation& rotation);
 
 /// An NVIDIA GPU known only by its description: it can be selected for, but not run on.
 class DescribedGpu : public Platform {

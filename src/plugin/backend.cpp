@@ -39,6 +39,8 @@ Capabilities to_capabilities(const RegardBackend& table, const RegardPlugin& plu
       .block_sizes = to_sizes(table.block_sizes, plain.block_sizes),
       .features =
           to_set(table.features, plugin.feature_count, REGARD_FEATURE_COUNT, plain.features),
+      .latent_head_sizes = to_sizes(table.latent_head_sizes, Sizes::none()).up_to(kMaxHeadSize),
+      .latent_value_sizes = to_sizes(table.latent_value_sizes, Sizes::none()).up_to(kMaxHeadSize),
   };
   validate(declared);
   return declared;

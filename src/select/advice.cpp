@@ -50,9 +50,7 @@ void advise_on(std::span<const Candidate> passed_over, Selection& selection) {
 
 void recommend_block_size(Backends known, const Question& question, Selection& selection) {
   const Config& config = question.config;
-  const bool caches =
-      config.attn_type == AttnType::decoder || config.attn_type == AttnType::encoder_decoder;
-  if (config.block_size || config.vision || !caches) return;
+  if (config.block_size || config.vision || !has_cache(config.attn_type)) return;
   Question paged = question;
   paged.config.block_size = kUsualBlockSize;
   for (const Candidate& candidate : candidates(known, paged).in_order) {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <charconv>
 #include <sstream>
-#include <utility>
 #include <vector>
 
 #include "core/text.hpp"

@@ -3,7 +3,6 @@
 
 #include <memory>
 #include <span>
-#include <vector>
 
 #include "select/names.hpp"
 #include "select/question.hpp"

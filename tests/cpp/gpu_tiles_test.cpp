@@ -135,6 +135,15 @@ TEST(HopperSplitting, WholePromptsAndShortCachesNeedNoWorkspace) {
   EXPECT_EQ(hopper_partial_rows(paged({.batch = 4, .queries = 1, .keys = 256})), 0);
 }
 
+TEST(HopperSplitting, AnInvariantPlanHasRoomOnlyForWhatItMaySplit) {
+  const auto rows = [](std::int64_t heads) {
+    const Shape shape{.batch = 256, .keys = 16384, .size = 576, .heads = heads, .kv_heads = 1};
+    return hopper_partial_rows(paged(shape, {.batch_invariant = true}, 512));
+  };
+  EXPECT_EQ(rows(16), 256 * 16 * hopper::kInvariantSplits);
+  EXPECT_EQ(rows(128), 0);
+}
+
 TEST(HopperSplitting, TheWorkspaceStopsGrowingWithTheBatchAndTheKeys) {
   const auto rows = [](std::int64_t batch, std::int64_t keys) {
     return hopper_partial_rows(paged({.batch = batch, .keys = keys, .size = 128, .kv_heads = 4}));

@@ -40,6 +40,7 @@ TEST(PluginAbi, EachStructsFirstFieldsStayWhereTheyWere) {
   EXPECT_EQ(offsetof(RegardRun, workspace), 40U);
   EXPECT_EQ(offsetof(RegardSizes, only_powers_of_two), 20U);
   EXPECT_EQ(offsetof(RegardBackend, destroy), 112U);
+  EXPECT_EQ(offsetof(RegardBackend, latent_value_sizes), 128U);
   EXPECT_EQ(offsetof(RegardPlatform, synchronize), 88U);
   EXPECT_EQ(offsetof(RegardPlugin, platforms), 56U);
 }

@@ -60,7 +60,7 @@ def flash_attn_with_kvcache(
         softcap: 0 means no cap.
         rotary_interleaved: Pairs are neighbours, not half of `rotary_size` apart.
         alibi_slopes: `[heads]`.
-        num_splits: 0 lets the backend split the keys, and 1 forbids it.
+        num_splits: 0 lets the backend split the keys, and 1 means `batch_invariant`.
         return_softmax_lse: Return `(out, lse)`, where `lse` is `[batch, heads, tokens]`.
     """
     check_axes("q", q, DENSE)

@@ -78,7 +78,9 @@ Division Schedule::split_keys(int64_t index) const {
   const Range slots = slots_of(batch, sequence);
   const int64_t strips = sequence.rows / strip_rows;
   const int64_t panels = kv_heads * strips * divide_up<int64_t>(strip_rows, kWidestPanel);
-  const int64_t parts = most_parts(slots.size(), panels);
+  // The width of `indices` follows the batch, so it may not decide an invariant result.
+  const bool whole = batch.indices && request_.config.batch_invariant;
+  const int64_t parts = whole ? 1 : most_parts(slots.size(), panels);
   sequence.parts = static_cast<int>(parts);
 
   // A few rows wait for memory as long as `kStreamedRows` do, and no row is free.

@@ -10,6 +10,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/integers.hpp"
 #include "regard/request.hpp"
 
 namespace regard::cpu {
@@ -29,16 +30,6 @@ inline constexpr int kMostTaskRows = 512;
 
 /// Up to this many rows leave too many lanes idle in a panel, so their keys are streamed instead.
 inline constexpr int kStreamedRows = 8;
-
-template <class Integer>
-constexpr Integer divide_up(Integer count, Integer step) {
-  return (count + step - 1) / step;
-}
-
-template <class Integer>
-constexpr Integer round_up(Integer count, Integer step) {
-  return divide_up(count, step) * step;
-}
 
 /// Floats from one row to the next in scratch memory. The spare line takes a last vector's overrun
 /// and keeps rows out of each other's cache sets.

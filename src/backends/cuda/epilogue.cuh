@@ -1,7 +1,6 @@
 // From a strip's sums to its results.
 #pragma once
 
-#include <cmath>
 #include <cstdint>
 
 #include "backends/cuda/params.cuh"

@@ -6,6 +6,8 @@
 #include "backends/cuda/params.cuh"
 #include "core/tensors.hpp"
 #include "core/text.hpp"
+#include "device/passes.cuh"
+#include "device/rows.hpp"
 #include "device/runtime.hpp"
 #include "device/scale.hpp"
 
@@ -67,9 +69,16 @@ Grid make_grid(const Request& request, const DeviceInfo& device, const Kernel& k
   const Splitting splitting =
       may_split ? choose_splitting(request, kernel.shape, resident) : Splitting{};
   const std::int64_t items = most_items(request, kernel.shape) * splitting.most;
-  device::require_countable(
-      std::max(items, request.batch.queries.tokens * rows_per_token(request.config, kernel.shape)));
+  device::require_countable(std::max(
+      items,
+      request.batch.queries.tokens * device::rows_per_token(request.config, kernel.shape.rows())));
   return {kernel, splitting, static_cast<int>(std::clamp<std::int64_t>(items, 1, resident))};
+}
+
+int partial_rows(const Request& request, Splitting splitting) {
+  if (splitting.most == 1) return 0;
+  return static_cast<int>(device::query_tokens(request) * request.config.num_heads *
+                          splitting.most);
 }
 
 class CudaPlan final : public Plan {
@@ -79,18 +88,10 @@ class CudaPlan final : public Plan {
         params_(plan_params(request)),
         device_(device.device.index),
         planned_(make_grid(request, device, kernel, true)),
-        unaligned_(is_plain() ? planned_ : make_grid(request, device, plain_kernel(), false)) {
-    if (planned_.splitting.most > 1) {
-      const std::int64_t tokens = request.tensors.q.shape[0] * request.tensors.q.shape[1];
-      partial_rows_ = static_cast<int>(tokens * params_.heads * planned_.splitting.most);
-      device::load_combine();
-    }
-    if (request.batch.indices) device::load_key_lists();
-    Params measured = params_;
-    workspace_bytes_ = place_arrays(measured, nullptr);
-  }
+        unaligned_(is_plain() ? planned_ : make_grid(request, device, plain_kernel(), false)),
+        passes_(request, partial_rows(request, planned_.splitting)) {}
 
-  std::size_t workspace_bytes() const override { return workspace_bytes_; }
+  std::size_t workspace_bytes() const override { return passes_.workspace_bytes(); }
 
   std::string describe() const override {
     const TileShape shape = planned_.kernel.shape;
@@ -103,15 +104,6 @@ class CudaPlan final : public Plan {
  private:
   bool is_plain() const { return planned_.kernel.function == plain_kernel().function; }
 
-  /// Returns the bytes that they take.
-  std::size_t place_arrays(Params& params, void* memory) const {
-    device::Workspace workspace(memory);
-    params.partials =
-        device::Partials::in(workspace, params.batch.size, partial_rows_, params.value_size);
-    params.lists = device::KeyLists::in(workspace, request());
-    return workspace.bytes();
-  }
-
   void launch(const Tensors& tensors, const Execution& execution) const override {
     const device::CurrentDevice current(device_);
     const auto stream = static_cast<cudaStream_t>(execution.stream);
@@ -122,24 +114,18 @@ class CudaPlan final : public Plan {
     params.v = Array::of(tensors.v);
     params.out = Array::of(tensors.out);
     params.lse = Array::of(tensors.lse);
-    place_arrays(params, execution.workspace);
     params.splitting = splitting;
     params.counter = device::ticket_counter(device_, stream);
-    params.rows_per_token = device::Divisor::of(rows_per_token(request().config, kernel.shape));
+    params.rows_per_token =
+        device::Divisor::of(device::rows_per_token(request().config, kernel.shape.rows()));
     params.value_slices = ceil_div(params.value_size, kernel.shape.value_size);
 
-    if (request().batch.indices && params.batch.size != 0) {
-      device::launch_key_lists(params.lists, params.batch, params.visibility,
-                               request().batch.indices, stream);
-    }
+    passes_.before(request(), params, execution);
     device::launch_kernel(kernel.function, params,
                           {dim3(blocks), kernel.shape.threads(), kernel.shared_bytes, stream},
                           "launching the cuda kernel");
-    if (splitting.most > 1 && params.batch.size != 0) {
-      device::launch_combine(
-          {params.partials, params.batch, params.out, params.lse, params.sinks, params.v_scale,
-           params.heads, params.group, params.value_size, !is_plain()},
-          stream, false);
+    if (splitting.most > 1) {
+      passes_.after(params, stream, {.vector_rows = !is_plain(), .overlap = false});
     }
   }
 
@@ -147,8 +133,7 @@ class CudaPlan final : public Plan {
   int device_;
   Grid planned_;
   Grid unaligned_;
-  int partial_rows_ = 0;
-  std::size_t workspace_bytes_ = 0;
+  device::Passes passes_;
 };
 
 }  // namespace

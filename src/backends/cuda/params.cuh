@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 
 #include "backends/cuda/tiles.hpp"
 #include "device/array.cuh"
@@ -22,7 +21,6 @@ using device::from_lane;
 using device::KeyPlace;
 using device::KeyRange;
 using device::kWarpSize;
-using device::kWholeWarp;
 using device::lane_index;
 using device::SharedAddress;
 using device::Span;

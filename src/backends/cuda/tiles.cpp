@@ -3,16 +3,12 @@
 #include <algorithm>
 #include <limits>
 
+#include "core/integers.hpp"
+#include "device/rows.hpp"
 #include "device/scale.hpp"
 
 namespace regard::cuda {
 namespace {
-
-std::int64_t ceil_div(std::int64_t count, std::int64_t size) { return (count + size - 1) / size; }
-
-std::int64_t query_tokens(const Request& request) {
-  return request.tensors.q.shape[0] * request.tensors.q.shape[1];
-}
 
 /// The rows that the typical tile would like to have.
 std::int64_t wanted_rows(const Request& request) {
@@ -21,7 +17,8 @@ std::int64_t wanted_rows(const Request& request) {
   if (config.use_sparse) return group;  // Each token has its own keys.
   // Tiles round differently, so under `batch_invariant` the batch may not decide.
   if (config.batch_invariant) return std::int64_t{4} * kStripRows;
-  return ceil_div(query_tokens(request), std::max<std::int64_t>(request.batch.size, 1)) * group;
+  return divide_up(device::query_tokens(request), std::max<std::int64_t>(request.batch.size, 1)) *
+         group;
 }
 
 /// The most keys that the queries of one tile see.
@@ -56,27 +53,22 @@ std::size_t choose_tile(const Request& request) {
     if (shape.head_size < config.head_size || (general && !shape.general)) {
       return std::numeric_limits<double>::infinity();
     }
-    const std::int64_t passes = ceil_div(config.value_size, shape.value_size);
+    const std::int64_t passes = divide_up(config.value_size, shape.value_size);
     // A key's loads cost about as much as 32 rows of products, and warps with no rows skip theirs.
     constexpr std::int64_t kLoadRows = 32;
     const std::int64_t warp_rows = std::int64_t{shape.strips} * kStripRows;
-    const std::int64_t spent = ceil_div(rows, warp_rows) * warp_rows +
-                               ceil_div(rows, shape.rows()) * (kLoadRows + shape.rows() / 8);
+    const std::int64_t spent = divide_up(rows, warp_rows) * warp_rows +
+                               divide_up(rows, shape.rows()) * (kLoadRows + shape.rows() / 8);
     return static_cast<double>(spent * passes * (shape.head_size + shape.value_size));
   };
   return std::ranges::min_element(kTiles, {}, cost) - kTiles.begin();
 }
 
-int rows_per_token(const Config& config, TileShape shape) {
-  const int group = config.num_heads / config.num_kv_heads;
-  return config.use_sparse ? static_cast<int>(ceil_div(group, shape.rows()) * shape.rows()) : group;
-}
-
 std::int64_t most_items(const Request& request, TileShape shape) {
   const Config& config = request.config;
-  const std::int64_t rows = query_tokens(request) * rows_per_token(config, shape);
-  const std::int64_t tiles = (rows + request.batch.size * (shape.rows() - 1)) / shape.rows();
-  return tiles * config.num_kv_heads * ceil_div(config.value_size, shape.value_size);
+  const std::int64_t tiles =
+      device::most_tiles(request, device::rows_per_token(config, shape.rows()), shape.rows());
+  return tiles * config.num_kv_heads * divide_up(config.value_size, shape.value_size);
 }
 
 Splitting choose_splitting(const Request& request, TileShape shape, int blocks) {
@@ -86,7 +78,7 @@ Splitting choose_splitting(const Request& request, TileShape shape, int blocks) 
   // Shorter runs spend too much on their start and their partial results.
   const int shortest = shape.warps == 1 ? 64 : 256;
   const std::int64_t to_fill = blocks / items;
-  const std::int64_t fair_share = ceil_div(keys, std::max<std::int64_t>(to_fill, 1));
+  const std::int64_t fair_share = divide_up(keys, std::max<std::int64_t>(to_fill, 1));
   Splitting splitting{static_cast<int>(to_fill), shortest};
   // Decode batches are skewed, and one warp is slow on a long sequence. So unless the batch is
   // large enough to hide that, sequences are cut into short runs even when the device is full.

@@ -68,9 +68,6 @@ struct Splitting {
   int least_keys = 1;
 };
 
-/// Rows of a tile that each query token takes.
-int rows_per_token(const Config& config, TileShape shape);
-
 /// The most items that valid lengths can make before keys are split.
 std::int64_t most_items(const Request& request, TileShape shape);
 

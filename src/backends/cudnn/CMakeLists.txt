@@ -1,6 +1,6 @@
 include(${PROJECT_SOURCE_DIR}/cmake/cudnn.cmake)
 
-target_sources(regard PRIVATE backend.cpp graph_key.cpp library.cpp)
+target_sources(regard PRIVATE backend.cpp graph_key.cpp library.cpp warm.cpp)
 set_source_files_properties(backend.cpp TARGET_DIRECTORY regard PROPERTIES
   COMPILE_DEFINITIONS REGARD_WITH_CUDNN=$<BOOL:${REGARD_WITH_CUDNN}>)
 

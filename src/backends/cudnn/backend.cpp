@@ -3,7 +3,6 @@
 #include "backends/cudnn/backend.hpp"
 
 #include "backends/cudnn/graph.hpp"
-#include "backends/cudnn/graph_key.hpp"
 #include "backends/cudnn/library.hpp"
 #include "backends/cudnn/plan.hpp"
 #include "core/text.hpp"
@@ -13,7 +12,6 @@ namespace regard::cudnn {
 namespace {
 
 constexpr bool kCompiledIn = REGARD_WITH_CUDNN != 0;
-constexpr std::string_view kName = "cudnn";
 constexpr std::string_view kNotCompiledIn =
     "this build of Regard was made without cuDNN's headers; install nvidia-cudnn-frontend and "
     "nvidia-cudnn-cu13 (or -cu12), and build it again";
@@ -59,26 +57,6 @@ class CudnnBackend final : public Backend {
 }  // namespace
 
 std::shared_ptr<const Backend> make_backend() { return std::make_shared<CudnnBackend>(); }
-
-void warm(const Tensors& tensors, const Options& options, std::int64_t max_batch) {
-  if (max_batch < 1 || max_batch > kMostSlots) {
-    fail("max_batch is ", max_batch, "; it must be 1 to ", kMostSlots);
-  }
-  if (!options.backend.empty() && Registry::global().find(options.backend).name() != kName) {
-    fail("backend is '", options.backend, "'; only '", kName, "' has plans to warm");
-  }
-  if (options.validate) fail("validate is true, but warming reads no array");
-  Request request = make_request(tensors, options);
-  if (tensors.q.elements() == 0 || tensors.k.elements() == 0) {
-    fail("q and k have shapes ", shape_of(tensors.q), " and ", shape_of(tensors.k),
-         "; warming needs at least one query and one key");
-  }
-  // These plans are never run, so their index arrays need not match their size.
-  for (std::int64_t size = 1; size <= max_batch; size = bucket(size) + 1) {
-    request.batch.size = size;
-    Registry::global().plan(request, platform(tensors.q.device), {.backend = std::string(kName)});
-  }
-}
 
 std::int64_t plans_built() {
   if constexpr (kCompiledIn) {

@@ -6,34 +6,13 @@
 #include "backends/cudnn/plan.hpp"
 #include "backends/cudnn/slots.cuh"
 #include "device/runtime.hpp"
+#include "device/workspace.hpp"
 
 namespace regard::cudnn {
 namespace {
 
 /// A mask that needs a larger copy is better left to a backend that reads it in place.
 constexpr double kMostBiasBytes = 1U << 31U;
-
-/// Deals out a workspace that may begin anywhere.
-class Arena {
- public:
-  explicit Arena(void* memory) : begin_(reinterpret_cast<std::uintptr_t>(memory)), next_(begin_) {}
-
-  template <class T>
-  T* take(std::size_t count) {
-    const std::uintptr_t address = (next_ + kAlignment - 1) / kAlignment * kAlignment;
-    next_ = address + count * sizeof(T);
-    return reinterpret_cast<T*>(address);
-  }
-
-  /// Enough for what was taken, wherever the memory begins.
-  std::size_t bytes_needed() const { return next_ - begin_ + kAlignment; }
-
- private:
-  static constexpr std::uintptr_t kAlignment = 256;
-
-  std::uintptr_t begin_;
-  std::uintptr_t next_;
-};
 
 /// All in the workspace.
 struct Scratch {
@@ -59,7 +38,8 @@ Slots slots_of(const Request& request, const GraphKey& key) {
 }
 
 /// Empty slots are never read, so the bias has room only for real sequences.
-Masking masking_of(const Request& request, const GraphKey& key, const Bias& bias, Arena& arena) {
+Masking masking_of(const Request& request, const GraphKey& key, const Bias& bias,
+                   device::Workspace& workspace) {
   Masking masking{
       .mask = device::Array::of(request.batch.mask),
       .sequences = bias.per_sequence ? static_cast<int>(request.batch.size) : 1,
@@ -74,9 +54,9 @@ Masking masking_of(const Request& request, const GraphKey& key, const Bias& bias
                    kMostBiasBytes / 1e9);
   }
   masking.bias = device::Array::of(
-      TensorView::contiguous(arena.take<std::byte>(masking.rows() * row_bytes), bias.dtype,
+      TensorView::contiguous(workspace.take<std::byte>(masking.rows() * row_bytes), bias.dtype,
                              {masking.sequences, masking.heads, masking.queries, masking.keys}));
-  masking.sees_key = arena.take<bool>(masking.rows());
+  masking.sees_key = workspace.take<bool>(masking.rows());
   return masking;
 }
 
@@ -91,17 +71,17 @@ class CudnnPlan final : public Plan {
         key_(graph_key(request, device)),
         slots_(slots_of(request, key_)),
         cores_(device.cores) {
-    Arena arena(nullptr);
+    device::Workspace workspace(nullptr);
     const bool attends = request.batch.size != 0 && request.tensors.q.elements() != 0 &&
                          request.tensors.k.elements() != 0;
     if (attends) {
-      if (key_.bias) masking_of(request, key_, *key_.bias, arena);  // Declines before building.
+      if (key_.bias) masking_of(request, key_, *key_.bias, workspace);  // Declines before building.
       const device::CurrentDevice current(key_.device);
       graph_ = graph_for(key_);
     }
-    arena = Arena(nullptr);
-    scratch(arena);
-    workspace_bytes_ = arena.bytes_needed();
+    workspace = device::Workspace(nullptr);
+    scratch(workspace);
+    workspace_bytes_ = workspace.bytes();
   }
 
   std::size_t workspace_bytes() const override { return workspace_bytes_; }
@@ -112,16 +92,16 @@ class CudnnPlan final : public Plan {
   }
 
  private:
-  Scratch scratch(Arena& arena) const {
+  Scratch scratch(device::Workspace& workspace) const {
     Scratch parts;
     for (std::int64_t*& offsets : parts.slots.offsets) {
-      offsets = arena.take<std::int64_t>(key_.slots + 1);
+      offsets = workspace.take<std::int64_t>(key_.slots + 1);
     }
-    parts.slots.query_lengths = arena.take<std::int32_t>(key_.slots);
-    parts.slots.key_lengths = arena.take<std::int32_t>(key_.slots);
+    parts.slots.query_lengths = workspace.take<std::int32_t>(key_.slots);
+    parts.slots.key_lengths = workspace.take<std::int32_t>(key_.slots);
     if (graph_ == nullptr) return parts;
-    if (key_.bias) parts.masking = masking_of(request(), key_, *key_.bias, arena);
-    parts.for_graph = arena.take<std::byte>(graph_->workspace_bytes());
+    if (key_.bias) parts.masking = masking_of(request(), key_, *key_.bias, workspace);
+    parts.for_graph = workspace.take<std::byte>(graph_->workspace_bytes());
     return parts;
   }
 
@@ -130,8 +110,8 @@ class CudnnPlan final : public Plan {
     const auto& [q, k, v, out, lse] = tensors;
     const device::CurrentDevice current(key_.device);
     const auto stream = static_cast<cudaStream_t>(execution.stream);
-    Arena arena(execution.workspace);
-    const Scratch parts = scratch(arena);
+    device::Workspace workspace(execution.workspace);
+    const Scratch parts = scratch(workspace);
     const Results results{device::Array::of(out), device::Array::of(lse), key_.heads,
                           key_.head_size / Results::kChunkChannels};
     const std::array placements{placement(q, key_.q), placement(k, key_.k), placement(v, key_.v),

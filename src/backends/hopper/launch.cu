@@ -8,6 +8,7 @@
 #include "backends/hopper/splitting.hpp"
 #include "backends/hopper/tensor_map.hpp"
 #include "core/tensors.hpp"
+#include "device/passes.cuh"
 #include "device/runtime.hpp"
 #include "device/scale.hpp"
 #include "device/tickets.hpp"
@@ -135,36 +136,23 @@ class HopperPlan final : public Plan {
         kernel_(kernel),
         device_(device.device.index),
         blocks_(grid_blocks(request, device, kernel.shape)),
-        partial_rows_(checked_partial_rows(request, kernel.shape, blocks_)),
-        workspace_bytes_(place_arrays(params_, nullptr)) {
-    const device::CurrentDevice current(device_);
+        passes_(request, checked_partial_rows(request, kernel.shape, blocks_)) {
     device::load_kernel(kernel.function, kernel.shared_bytes);
-    if (partial_rows_ != 0) combine_overlaps_ = device::load_combine();
-    if (request.batch.indices) device::load_key_lists();
     anchor_ = find_anchor();
     params_.anchor = static_cast<const std::byte*>(anchor_);
     params_.maps = make_maps(anchor_, params_, strides_, kernel.shape);
   }
 
-  std::size_t workspace_bytes() const override { return workspace_bytes_; }
+  std::size_t workspace_bytes() const override { return passes_.workspace_bytes(); }
 
   std::string describe() const override {
     const TileShape shape = kernel_.shape;
     return concat("tiles of ", shape.rows(), shape.plain() ? " queries by " : " packed rows by ",
                   shape.keys, " keys by ", shape.head_size, " channels, on ", blocks_, " blocks",
-                  partial_rows_ == 0 ? "" : ", keys split as needed");
+                  passes_.splits() ? ", keys split as needed" : "");
   }
 
  private:
-  /// Returns the bytes that they take.
-  std::size_t place_arrays(Params& params, void* memory) const {
-    device::Workspace workspace(memory);
-    params.partials =
-        device::Partials::in(workspace, params.batch.size, partial_rows_, params.value_size);
-    params.lists = device::KeyLists::in(workspace, request());
-    return workspace.bytes();
-  }
-
   void launch(const Tensors& tensors, const Execution& execution) const override {
     const device::CurrentDevice current(device_);
     const auto stream = static_cast<cudaStream_t>(execution.stream);
@@ -178,21 +166,13 @@ class HopperPlan final : public Plan {
     params.out = array_of(tensors.out);
     params.lse = device::Array::of(tensors.lse);
     params.counter = device::ticket_counter(device_, stream);
-    place_arrays(params, execution.workspace);
 
-    if (request().batch.indices && params.batch.size != 0) {
-      device::launch_key_lists(params.lists, params.batch, params.visibility,
-                               request().batch.indices, stream);
-    }
+    passes_.before(request(), params, execution);
     // Each kernel sets itself up while the one before it drains.
     device::launch_kernel(kernel_.function, params,
                           {dim3(blocks_), kernel_.threads, kernel_.shared_bytes, stream, true},
                           "launching the hopper kernel");
-    if (partial_rows_ != 0) {
-      device::launch_combine({params.partials, params.batch, params.out, params.lse, params.sinks,
-                              params.v_scale, params.heads, params.group, params.value_size, true},
-                             stream, combine_overlaps_);
-    }
+    passes_.after(params, stream, {.vector_rows = true, .overlap = true});
   }
 
   Params params_;
@@ -200,9 +180,7 @@ class HopperPlan final : public Plan {
   Kernel kernel_;
   int device_;
   int blocks_;
-  int partial_rows_;
-  std::size_t workspace_bytes_;
-  bool combine_overlaps_ = false;
+  device::Passes passes_;
   void* anchor_ = nullptr;
 };
 
@@ -210,6 +188,7 @@ class HopperPlan final : public Plan {
 
 std::unique_ptr<Plan> make_plan(const Request& request, const DeviceInfo& device,
                                 const Kernel& kernel) {
+  const device::CurrentDevice current(device.device.index);
   return std::make_unique<HopperPlan>(request, device, kernel);
 }
 

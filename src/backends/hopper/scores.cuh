@@ -47,8 +47,8 @@ class OptionScores {
       : params_(params), work_(work), first_row_(first_row) {
     const float scale = params.scale * params.k_scale.of_head(work.kv_head);
     const float scale_log2 = scale * device::kLog2E;
-    changed_ = __any_sync(kWholeWarp, params.softcap != 0 || params.alibi_slopes ||
-                                          !(scale_log2 >= FLT_MIN && scale_log2 <= FLT_MAX));
+    const bool usable = scale_log2 >= FLT_MIN && scale_log2 <= FLT_MAX;
+    changed_ = __any_sync(kWholeWarp, params.softcap != 0 || params.alibi_slopes || !usable);
     scale_ = changed_ ? scale : scale_log2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

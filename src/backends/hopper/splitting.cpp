@@ -2,14 +2,11 @@
 
 #include <algorithm>
 
+#include "core/integers.hpp"
+#include "device/rows.hpp"
+
 namespace regard::hopper {
 namespace {
-
-std::int64_t ceil_div(std::int64_t count, std::int64_t size) { return (count + size - 1) / size; }
-
-std::int64_t query_tokens(const Request& request) {
-  return request.tensors.q.shape[0] * request.tensors.q.shape[1];
-}
 
 /// Then a long sequence brings many query tiles, which fill the grid without any splitting.
 bool keys_follow_queries(const Batch& batch) {
@@ -21,16 +18,13 @@ bool keys_follow_queries(const Batch& batch) {
 }  // namespace
 
 int rows_per_token(const Config& config, TileShape shape) {
-  if (shape.plain()) return 1;
-  const int group = config.num_heads / config.num_kv_heads;
-  return config.use_sparse ? round_up(group, shape.rows()) : group;
+  return shape.plain() ? 1 : device::rows_per_token(config, shape.rows());
 }
 
 std::int64_t most_items(const Request& request, TileShape shape) {
   const Config& config = request.config;
-  const std::int64_t rows = query_tokens(request) * rows_per_token(config, shape);
-  const std::int64_t tiles = (rows + request.batch.size * (shape.rows() - 1)) / shape.rows();
-  return tiles * (shape.plain() ? config.num_heads : config.num_kv_heads);
+  return device::most_tiles(request, rows_per_token(config, shape), shape.rows()) *
+         (shape.plain() ? config.num_heads : config.num_kv_heads);
 }
 
 std::int64_t most_splits(const Request& request, TileShape shape) {
@@ -38,8 +32,9 @@ std::int64_t most_splits(const Request& request, TileShape shape) {
   if (shape.plain() || batch.size == 0) return 1;
   // The caller's bound is only a hint, and must not change an invariant result.
   if (request.config.batch_invariant) {
+    if (rows_per_token(request.config, shape) > kRowsPerWarpgroup) return 1;
     const int run = kInvariantRun / shape.keys * shape.keys;
-    return std::clamp<std::int64_t>(ceil_div(batch.keys.tokens, run), 1, kInvariantSplits);
+    return std::clamp<std::int64_t>(divide_up(batch.keys.tokens, run), 1, kInvariantSplits);
   }
   if (keys_follow_queries(batch)) return 1;
   std::int64_t keys = batch.keys.max_length;
@@ -47,19 +42,19 @@ std::int64_t most_splits(const Request& request, TileShape shape) {
   if (batch.window.left != Window::kUnbounded)
     keys = std::min(keys, batch.window.left + shape.rows());
   const int run = std::max(shortest_run(1) / shape.keys, 1) * shape.keys;
-  return keys <= std::int64_t{kFewestRuns} * run ? 1 : ceil_div(keys, run);
+  return keys <= std::int64_t{kFewestRuns} * run ? 1 : divide_up(keys, run);
 }
 
 std::int64_t partial_rows(const Request& request, TileShape shape, int blocks) {
   const std::int64_t splits = most_splits(request, shape);
   if (splits == 1) return 0;
   const Config& config = request.config;
-  const std::int64_t tokens = query_tokens(request);
+  const std::int64_t tokens = device::query_tokens(request);
   if (config.batch_invariant)
     return std::min(tokens, request.batch.size * kInvariantQueries) * config.num_heads * splits;
   // Rounding up can at most double a sequence's number of runs.
   const std::int64_t mean_rows =
-      ceil_div(tokens, request.batch.size) * rows_per_token(config, shape);
+      divide_up(tokens, request.batch.size) * rows_per_token(config, shape);
   const std::int64_t per_block =
       std::min<std::int64_t>(mean_rows * (kPartialRowsPerBlock / kRowsPerWarp),
                              std::max(kPartialRowsPerBlock, shape.rows()));

@@ -102,10 +102,10 @@ class PackedTiling {
   __device__ int key_tiles(Span queries, Span keys) const {
     const KeyRange seen = params_.visibility.band.seen_by_any(
         keys.length - min(queries.length, kShape.rows()), keys.length - 1, keys.length);
+    // The width of `indices` follows the batch, so it may not decide an invariant result.
+    const bool listed = params_.lists.keys != nullptr && !params_.batch_invariant;
     const int count = seen.end - seen.begin;
-    return ceil_div(
-        max(params_.lists.keys == nullptr ? count : min(count, params_.lists.length), 1),
-        kShape.keys);
+    return ceil_div(max(listed ? min(count, params_.lists.length) : count, 1), kShape.keys);
   }
 
   const Params& params_;

@@ -18,12 +18,12 @@ inline constexpr int kFewestRuns = 3;
 /// tile with one warp's rows, or fewer of a taller one.
 inline constexpr int kPartialRowsPerBlock = 128;
 
-// Under `batch_invariant` a sequence is split by its own lengths alone, if it is decoding.
+// Under `batch_invariant` a sequence is split by its own lengths alone, if it is decoding and
+// its rows fit one warpgroup.
 inline constexpr int kInvariantQueries = 4;
 inline constexpr int kInvariantRun = 1024;
 inline constexpr int kInvariantSplits = 16;
 
-/// With `indices` each query has its own keys, and so its own tiles.
 int rows_per_token(const Config& config, TileShape shape);
 
 /// The most query tiles that valid lengths can make, counting each head, before any is split.

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "core/integers.hpp"
+
 namespace regard::hopper {
 
 inline constexpr int kElementBytes = 2;
@@ -12,10 +14,6 @@ inline constexpr int kRowsPerWarpgroup = 64;
 /// The widest row that the copy engine and the tensor cores can swizzle.
 inline constexpr int kWideChannels = 64;
 inline constexpr int kWideBytes = kWideChannels * kElementBytes;
-
-constexpr int round_up(int value, int multiple) {
-  return (value + multiple - 1) / multiple * multiple;
-}
 
 enum class Kind : std::uint8_t {
   plain,   // Rows are consecutive queries of one head, and keys are consecutive tokens.

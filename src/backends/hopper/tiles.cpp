@@ -118,8 +118,7 @@ bool is_thin(const Request& request) {
 /// among a group's heads, and can split them.
 bool prefers_packed(const Request& request, int multiprocessors) {
   const auto& [config, batch, tensors, validate] = request;
-  if (config.batch_invariant)
-    return config.attn_type == AttnType::decoder || config.attn_type == AttnType::encoder_decoder;
+  if (config.batch_invariant) return has_cache(config.attn_type);
   if (batch.size == 0) return false;
   const double queries = mean_length(batch.queries, batch.size);
   const double keys = mean_length(batch.keys, batch.size);

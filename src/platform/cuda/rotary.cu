@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "core/integers.hpp"
 #include "core/strides.hpp"
 #include "device/array.cuh"
 #include "device/runtime.hpp"
@@ -166,8 +167,6 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     }
   }
 }
-
-std::int64_t divide_up(std::int64_t count, std::int64_t step) { return (count + step - 1) / step; }
 
 template <class T, int kWidth>
 void launch(const Params& params, cudaStream_t stream) {

@@ -34,7 +34,9 @@ file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/core/*.cpp
   ${PROJECT_SOURCE_DIR}/src/platform/*.cpp ${PROJECT_SOURCE_DIR}/src/plugin/*.cpp
   ${PROJECT_SOURCE_DIR}/src/select/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/(capabilities|callers_form|merge|rotary|staging|write_kv)\\.cpp")
-add_executable(later_host later_host.cpp ${later}/src/core/capabilities.cpp ${sources})
+file(GLOB cpu_platform CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/platform/cpu/*.cpp)
+add_executable(later_host
+  later_host.cpp ${later}/src/core/capabilities.cpp ${sources} ${cpu_platform})
 target_include_directories(later_host PRIVATE
   ${later}/include ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(later_host PRIVATE REGARD_WITH_CUDA=0 REGARD_VERSION="later")

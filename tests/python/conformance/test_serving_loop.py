@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from .compare import assert_same_bits
+from .problems import normal
 from .steps import MIXED, SKEWED, latent_requests, paged, requests
 from .test_isolation import among, packed_rows
 from .test_plans import recorded
@@ -121,3 +122,11 @@ def test_batch_invariant_latent_decode(backend, extra):
     subject, *crowds = (latent_requests(backend, each) for each in ([(1, 4097)], *crowds))
     indices = paged(subject, extra).options.get("indices")
     same_bits_in_each_crowd(backend, subject, crowds, [extra], indices)
+
+
+def test_batch_invariant_however_wide_the_indices_are_padded(backend):
+    sequences = normal(backend.device, [1], [4096], heads=4, kv_heads=1, size=64)
+    indices = torch.randperm(4096, device=backend.device)[None, :1000].int()
+    problem = paged(sequences, batch_invariant=True, indices=indices)
+    padded = torch.nn.functional.pad(indices, (0, 2000), value=-1)
+    assert_same_bits(backend.run(problem.with_options(indices=padded)), backend.check(problem))

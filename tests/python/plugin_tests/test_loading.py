@@ -36,6 +36,10 @@ def assert_refused(path, cause):
         ("second.run = NULL", "has no run function"),
         ("second.dtypes = REGARD_BIT(REGARD_INT32)", "dtypes holds int32"),
         ("sizes.step = -8", "head_sizes has a step of -8"),
+        (
+            "second.head_sizes = NULL, second.latent_value_sizes = &sizes, sizes.step = -8",
+            "latent_value_sizes has a step of -8",
+        ),
         ('platform.name = "cuda"', "already a platform named 'cuda'"),
         ("platform.dlpack_type = 2", "DLPack device type 2"),
         ("platform.upload = NULL", "lacks one of"),

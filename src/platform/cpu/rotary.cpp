@@ -5,7 +5,7 @@
 
 #include "core/parallel.hpp"
 #include "core/scalar.hpp"
-#include "platform/platforms.hpp"
+#include "platform/cpu/operations.hpp"
 
 namespace regard {
 namespace {
