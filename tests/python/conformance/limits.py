@@ -3,6 +3,9 @@
 # These have their limits listed here. Any other may decline any plan.
 BUILT_IN = {"cpu", "cuda", "cudnn", "hopper", "reference"}
 
+# Backends whose library compiles kernels in memory as it plans.
+COMPILE_THEIR_KERNELS = {"cudnn"}
+
 # Backends whose plans fix token and head strides, and refuse a run with others.
 FIXED_STRIDES = {"cudnn"}
 

@@ -1,4 +1,4 @@
-"""A built-in backend is ready as installed: it compiles nothing and keeps no files."""
+"""A built-in backend is ready as installed: it needs no compiler and no place to write."""
 
 import os
 import subprocess
@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from .limits import BUILT_IN
+from .limits import BUILT_IN, COMPILE_THEIR_KERNELS
 from .problems import ramp
 
 ON_HOST = """
@@ -33,6 +33,9 @@ def test_eight_processes_start_up_with_no_compiler_and_a_read_only_home(backend,
         "PYTHONDONTWRITEBYTECODE": "1",
         "CUDA_DISABLE_PTX_JIT": "1",
     }
+    if backend.name in COMPILE_THEIR_KERNELS:
+        # The CUDA driver caches those in any home that it can write to, as the superuser can.
+        environment["HOME"] = "/proc"
     script = (ON_HOST if backend.device == "cpu" else ON_GPU).format(name=backend.name)
     processes = [
         subprocess.Popen(
