@@ -2,6 +2,7 @@
 PYTHON ?= python3
 REGARD_CUDA ?= AUTO
 REGARD_WERROR ?= OFF
+REGARD_CUDA_ARCHITECTURES ?=
 
 BIN := $(CURDIR)/.venv/bin
 BUILD := build/python
@@ -18,9 +19,10 @@ CXX_SOURCES = $(shell find bench examples include python src tests \
 install_package = $(PIP) install --quiet --no-build-isolation -Cbuild-dir=$(BUILD) \
 	-Ccmake.define.GTest_ROOT=$(CURDIR)/.venv/gtest/usr \
 	-Ccmake.define.REGARD_CUDA=$(REGARD_CUDA) -Ccmake.define.REGARD_WERROR=$(REGARD_WERROR) \
+	$(REGARD_CUDA_ARCHITECTURES:%=-Ccmake.define.REGARD_CUDA_ARCHITECTURES='%') \
 	-Ccmake.define.REGARD_TESTS=$(2) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON '.$(1)'
 
-.PHONY: demo install install-dev test test-vllm lint format clean
+.PHONY: demo install install-dev test test-sanitized test-vllm lint format clean
 .NOTPARALLEL:
 
 demo: install
@@ -40,6 +42,14 @@ test: export OMP_WAIT_POLICY ?= passive
 test: install-dev
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 	$(BIN)/python -m pytest
+
+# The C++ tests under the address and undefined-behaviour sanitizers, then the thread sanitizer.
+test-sanitized: .venv/ready | .venv/gtest
+	set -e; for preset in sanitize threads; do \
+	  $(BIN)/cmake --preset $$preset -GNinja -DGTest_ROOT=$(CURDIR)/.venv/gtest/usr; \
+	  $(BIN)/cmake --build --preset $$preset; \
+	  $(BIN)/ctest --preset $$preset; \
+	done
 
 # vLLM pins its own PyTorch, so it has its own environment, and Regard goes there as a wheel.
 test-vllm: .venv/ready
