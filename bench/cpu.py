@@ -163,7 +163,7 @@ def measure(row, dtype_name, seconds, peaks):
 
 
 def machine_peaks(seconds):
-    """Float32 operations a second in registers, and bytes a second from memory."""
+    """Float32 operations and bytes a second, and what the former gain over one thread."""
     with tempfile.TemporaryDirectory() as folder:
         flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
         source, library = Path(__file__).with_name("cpu_peak.c"), Path(folder, "peak.so")
@@ -179,7 +179,10 @@ def machine_peaks(seconds):
         peak.read_memory(ctypes.c_void_p(memory.data_ptr()), ctypes.c_long(memory.nbytes))
 
     computing, reading = best_times([compute, read], seconds)
-    return compute() / computing, memory.nbytes / reading
+    operations = compute()
+    # Each thread does the same work, so this shows how many whole cores the threads amount to.
+    gain = torch.get_num_threads() * thread_gain(compute, seconds)
+    return (operations / computing, memory.nbytes / reading), gain
 
 
 def own_call(name, dtype, scale=1):
@@ -188,9 +191,9 @@ def own_call(name, dtype, scale=1):
     return lambda: regard.attention(*arrays, backend="cpu", **options)
 
 
-def thread_gain(seconds):
-    """How many times as fast the prefill row is on all threads as on one."""
-    call, times = own_call("prefill", torch.float32), []
+def thread_gain(call, seconds):
+    """How many times as fast it is on all threads as on one."""
+    times = []
     for threads in (1, torch.get_num_threads()):
         torch.set_num_threads(threads)
         times += best_times([call], seconds)
@@ -220,9 +223,10 @@ def main():
     probe = torch.zeros(1, 1, 1)
     print(f"Regard: {regard.plan(probe, probe, probe, backend='cpu').description}.")
     print(f"PyTorch {torch.__version__}: {torch.backends.cpu.get_cpu_capability()}.")
-    peaks = machine_peaks(arguments.seconds)
+    peaks, peak_gain = machine_peaks(arguments.seconds)
     print(f"Peaks: {peaks[0] / 1e9:.0f} GFLOP/s in float32; {peaks[1] / 1e9:.1f} GB/s from memory.")
-    print(f"Prefill is {thread_gain(arguments.seconds):.2f}× as fast as on one thread.")
+    gain = thread_gain(own_call("prefill", torch.float32), arguments.seconds)
+    print(f"Over one thread, prefill gains {gain:.2f}× and the peak {peak_gain:.2f}×.")
     for dtype_name in arguments.dtypes:
         cost = paging_cost(dtype_name, arguments.scale, arguments.seconds)
         print(f"Paged decoding takes {cost:.2f}× the time of dense in {dtype_name}.")

@@ -45,3 +45,13 @@ def test_a_pages_links_lead_somewhere(page):
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
             slugs = [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
             assert anchor in slugs, f"{path}#{anchor}"
+
+
+def test_the_chart_shows_the_pages_figures():
+    script = runpy.run_path(ROOT / "docs" / "chart.py")
+    drawn = re.findall(r">([^<>]+)</text>", script["CHART"].read_text(encoding="utf-8"))
+    for section in script["SECTIONS"]:
+        rows = script["ratios"](section)
+        assert rows
+        for labels in (rows.keys(), rows.values()):
+            assert "|".join(labels) in "|".join(drawn), "run python docs/chart.py"
