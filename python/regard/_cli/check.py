@@ -9,6 +9,7 @@ import os
 import sys
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from rich.console import Console
 
@@ -17,6 +18,9 @@ from regard import _core
 
 _SUITE = Path(regard.__file__).parent / "_conformance"
 _NOT_PROVEN = 1
+
+# The user's own pytest settings could drop cases, or run them in workers that lack the backend.
+_PLAIN_PYTEST = {"PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,7 +70,10 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     check = _Check(name, platform) if reachable else _Check(_core.stage(name, platform), "cpu")
     options = ["-q", "--tb=short", "-c", os.devnull, "-p", "no:cacheprovider"]
     options += [f"--rootdir={_SUITE}", f"--confcutdir={_SUITE}", "-k", arguments.keywords or ""]
-    with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+    with (
+        mock.patch.dict(os.environ, _PLAIN_PYTEST),
+        contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout),
+    ):
         status = pytest.main([str(_SUITE), *options], plugins=[check])
 
     passed = status == pytest.ExitCode.OK and check.counts["right"] > 0

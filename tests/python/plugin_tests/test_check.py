@@ -53,7 +53,9 @@ raise SystemExit(main(["check", "mine", "-k", "each_feature and window", "--json
     ("fault", "wrong"), [("options.pop('window')", True), ("raise regard.Declined('never')", False)]
 )
 def test_a_wrong_backend_or_one_that_declines_everything_does_not(python, fault, wrong):
-    outcome = json.loads(python("-c", VENDOR.format(fault=fault), status=1).stdout)
+    """Not even if the user's pytest would send the cases to other processes."""
+    script = VENDOR.format(fault=fault)
+    outcome = json.loads(python("-c", script, status=1, PYTEST_ADDOPTS="-n 2").stdout)
     assert (outcome["passed"], bool(outcome["failed"])) == (False, wrong)
 
 
