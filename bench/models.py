@@ -7,8 +7,6 @@ with 1 if their outputs disagree.
 import argparse
 import copy
 import statistics
-import sys
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -17,11 +15,9 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from whole_models import milliseconds, relative_difference, require_agreement, start
 
 import regard.transformers
-
-# Of the output's norm. It leaves room for bfloat16 rounding, which builds up over the layers.
-LARGEST_DIFFERENCE = 0.06
 
 LLAMA = {
     "vocab_size": 128256,
@@ -131,22 +127,12 @@ def llama_cases(device: str, tiny: bool) -> Iterator[Case]:
 MODELS = {"bert": bert_cases, "llama": llama_cases}
 
 
-def milliseconds(job: Callable[[], Tensor], device: str) -> float:
-    """The wall time of one run, host work included."""
-    wait = torch.cuda.synchronize if device == "cuda" else torch.cpu.synchronize
-    wait()
-    start = time.perf_counter()
-    job()
-    wait()
-    return 1e3 * (time.perf_counter() - start)
-
-
-def compare(case: Case, device: str, runs: int) -> bool:
-    """Prints a row, and says whether Regard agreed with sdpa."""
+def compare(case: Case, device: str, runs: int) -> float:
+    """Prints a row, and returns the difference from sdpa."""
     with torch.compiler.set_stance("force_eager"), regard.transformers.record() as calls:
         case.ours()
-    expected, actual = case.sdpa().float(), case.ours().float()
-    difference = float((actual - expected).norm() / expected.norm())
+    expected = case.sdpa()
+    difference = relative_difference(case.ours(), expected)
     turns = [[milliseconds(job, device) for job in (case.sdpa, case.ours)] for _ in range(runs)]
     sdpa, ours = map(statistics.median, zip(*turns, strict=True))
     ran = ", ".join(sorted({call.backend for call in calls}))
@@ -154,33 +140,23 @@ def compare(case: Case, device: str, runs: int) -> bool:
         f"| {case.name} | {ran} | {sdpa:.1f} | {ours:.1f} | {sdpa / ours:.2f} | {difference:.4f} |",
         flush=True,
     )
-    return difference <= LARGEST_DIFFERENCE
+    return difference
 
 
 @torch.no_grad()
 def main() -> None:
     """Prints a Markdown table."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--runs", type=int, default=5, help="timed runs, after an untimed one")
-    parser.add_argument("--tiny", action="store_true", help="narrow models and short inputs")
-    arguments = parser.parse_args()
-    if arguments.runs < 1:
-        parser.error(f"--runs is {arguments.runs}; it must be at least 1")
-    if arguments.device == "cuda" and not torch.cuda.is_available():
-        parser.error("PyTorch sees no GPU; try --device cpu --tiny")
-
-    print(torch.cuda.get_device_name() if arguments.device == "cuda" else "CPU", end="\n\n")
+    arguments = start(parser)
     print("| Job | Backend | sdpa, ms | Regard, ms | Ratio | Relative difference |")
     print("| --- | --- | --: | --: | --: | --: |")
-    agreed = [
+    differences = [
         compare(case, arguments.device, arguments.runs)
         for name in arguments.models
         for case in MODELS[name](arguments.device, arguments.tiny)
     ]
-    if not all(agreed):
-        sys.exit(f"Regard's output differs from sdpa's by more than {LARGEST_DIFFERENCE}")
+    require_agreement(differences)
 
 
 if __name__ == "__main__":

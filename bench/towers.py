@@ -5,8 +5,6 @@ The towers are full size, in bfloat16, with random weights. Exits with 1 if thei
 
 import argparse
 import statistics
-import sys
-import time
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,11 +12,9 @@ import torch
 from torch import Tensor
 from transformers import Qwen3VLVisionModel
 from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl
+from whole_models import milliseconds, relative_difference, require_agreement, start
 
 import regard.transformers
-
-# Of the output's norm. It leaves room for bfloat16 rounding, which builds up over the layers.
-LARGEST_DIFFERENCE = 0.06
 
 
 @dataclass(frozen=True)
@@ -70,62 +66,46 @@ def build(tower: Tower, device: str) -> tuple[Any, tuple[Tensor, Tensor]]:
     return model.eval(), (torch.cat(images).bfloat16(), grid)
 
 
-def milliseconds(model: Any, inputs: tuple[Tensor, Tensor], runs: int) -> float:
-    """The median wall time of a forward pass, host work included."""
-    wait = torch.cuda.synchronize if inputs[0].is_cuda else torch.cpu.synchronize
-    times = []
-    for _ in range(runs):
-        wait()
-        start = time.perf_counter()
-        model(*inputs)
-        wait()
-        times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times)
-
-
 @torch.inference_mode()
-def compare(tower: Tower, device: str, backends: list[str | None], runs: int) -> bool:
-    """Prints a row for each backend, and says whether all agreed with sdpa."""
+def compare(tower: Tower, device: str, backends: list[str | None], runs: int) -> list[float]:
+    """Prints a row for each backend, and returns their differences from sdpa."""
     model, inputs = build(tower, device)
-    expected = model(*inputs).last_hidden_state.float()
-    sdpa = milliseconds(model, inputs, runs)
-    agreed = True
+
+    def forward() -> Tensor:
+        return model(*inputs).last_hidden_state
+
+    def median_time() -> float:
+        return statistics.median(milliseconds(forward, device) for _ in range(runs))
+
+    expected = forward()
+    sdpa = median_time()
+    differences = []
     for backend in backends:
         regard.transformers.enable(model, vision_backend=backend)
         with regard.transformers.record() as calls:
-            actual = model(*inputs).last_hidden_state.float()
-        difference = float((actual - expected).norm() / expected.norm())
-        agreed &= difference <= LARGEST_DIFFERENCE
-        ours = milliseconds(model, inputs, runs)
+            differences.append(relative_difference(forward(), expected))
+        ours = median_time()
         ran = ", ".join(sorted({call.backend for call in calls}))
         print(
             f"| {tower.name} | {len(expected)} | {ran} | {sdpa:.1f} | {ours:.1f} "
-            f"| {sdpa / ours:.2f} | {difference:.4f} |",
+            f"| {sdpa / ours:.2f} | {differences[-1]:.4f} |",
             flush=True,
         )
-    return agreed
+    return differences
 
 
 def main() -> None:
     """Prints a Markdown table."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--backends", nargs="+", default=[None], help="force each of these in turn")
-    parser.add_argument("--runs", type=int, default=5, help="timed passes, after one untimed")
-    parser.add_argument("--tiny", action="store_true", help="narrow towers and small images")
-    arguments = parser.parse_args()
-    if arguments.runs < 1:
-        parser.error(f"--runs is {arguments.runs}; it must be at least 1")
-    if arguments.device == "cuda" and not torch.cuda.is_available():
-        parser.error("PyTorch sees no GPU; try --device cpu --tiny")
-
-    print(torch.cuda.get_device_name() if arguments.device == "cuda" else "CPU", end="\n\n")
+    arguments = start(parser)
     print("| Tower | Patches | Backend | sdpa, ms | Regard, ms | Ratio | Relative difference |")
     print("| --- | --: | --- | --: | --: | --: | --: |")
     towers = map(shrunk, TOWERS) if arguments.tiny else TOWERS
-    agreed = [compare(x, arguments.device, arguments.backends, arguments.runs) for x in towers]
-    if not all(agreed):
-        sys.exit(f"Regard's output differs from sdpa's by more than {LARGEST_DIFFERENCE}")
+    differences = []
+    for tower in towers:
+        differences += compare(tower, arguments.device, arguments.backends, arguments.runs)
+    require_agreement(differences)
 
 
 if __name__ == "__main__":

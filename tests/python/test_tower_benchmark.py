@@ -13,6 +13,7 @@ SCRIPT = str(Path(__file__).parents[2] / "bench" / "towers.py")
 
 def run(monkeypatch):
     monkeypatch.setattr(sys, "argv", [SCRIPT, "--device", "cpu", "--tiny", "--runs", "1"])
+    monkeypatch.syspath_prepend(Path(SCRIPT).parent)
     runpy.run_path(SCRIPT, run_name="__main__")
 
 

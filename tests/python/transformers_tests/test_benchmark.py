@@ -14,6 +14,7 @@ SCRIPT = str(Path(__file__).parents[3] / "bench" / "models.py")
 def run(monkeypatch, *arguments):
     command = [SCRIPT, "--device", "cpu", "--tiny", "--runs", "1", *arguments]
     monkeypatch.setattr(sys, "argv", command)
+    monkeypatch.syspath_prepend(Path(SCRIPT).parent)
     runpy.run_path(SCRIPT, run_name="__main__")
 
 
