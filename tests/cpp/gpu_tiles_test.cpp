@@ -2,41 +2,17 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 
 #include "backends/cuda/tiles.hpp"
 #include "backends/hopper/splitting.hpp"
 #include "backends/hopper/tiles.hpp"
-#include "regard/regard.hpp"
+#include "shapes.hpp"
 
-namespace regard {
+namespace regard::test {
 namespace {
 
 constexpr int kMultiprocessors = 132;
-
-struct Shape {
-  std::int64_t batch = 1;
-  std::int64_t queries = 1;
-  std::int64_t keys = queries;
-  std::int64_t size = 64;
-  std::int64_t heads = 16;
-  std::int64_t kv_heads = heads;
-};
-
-/// Planning reads no array, so one address stands for them all.
-TensorView unread(DType dtype, std::initializer_list<std::int64_t> shape) {
-  alignas(16) static const std::array<std::byte, 16> kNowhere{};
-  return TensorView::contiguous(kNowhere.data(), dtype, shape);
-}
-
-Request dense(const Shape& shape, const Options& options = {}) {
-  const TensorView keys =
-      unread(DType::bfloat16, {shape.batch, shape.keys, shape.kv_heads, shape.size});
-  const TensorView queries =
-      unread(DType::bfloat16, {shape.batch, shape.queries, shape.heads, shape.size});
-  return make_request({.q = queries, .k = keys, .v = keys}, options);
-}
 
 /// A paged step, with room for `shape.keys` in each sequence. A `value_size` makes it latent.
 Request paged(const Shape& shape, Options options = {}, std::int64_t value_size = 0) {
@@ -190,4 +166,4 @@ TEST(GpuTiles, IgnoreTheBatchWhenAskedTo) {
 }
 
 }  // namespace
-}  // namespace regard
+}  // namespace regard::test

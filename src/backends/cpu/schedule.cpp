@@ -50,9 +50,14 @@ Range slots_of(const Batch& batch, const Sequence& sequence) {
   return {first - first % kTileKeys, keys};
 }
 
+/// How far past its own position a query sees.
+int64_t right_reach(const Request& request) {
+  return request.config.causal ? 0 : request.batch.window.right;
+}
+
 int64_t keys_per_row(const Request& request, Range slots) {
   const int64_t left = request.batch.window.left;
-  const int64_t right = request.config.causal ? 0 : request.batch.window.right;
+  const int64_t right = right_reach(request);
   if (left == Window::kUnbounded || right == Window::kUnbounded) return slots.size();
   return std::min(slots.size(), left + right + 1);
 }
@@ -165,14 +170,19 @@ Task Schedule::task(const Wave& wave, int64_t index) const {
     index /= base;
     return digit;
   };
-  // Blocks of rows vary fastest, so that threads share a head's keys in the cache, and from the
-  // last, which sees the most keys under a causal mask.
+  // Blocks of rows vary fastest, so that threads share a head's keys in the cache. But where later
+  // rows see more keys, all heads' last blocks go first, or the last head's would end alone.
+  const bool heads_first = right_reach(request_) != Window::kUnbounded;
   const int kv_heads = request_.config.num_kv_heads;
+  const auto next_head = [&] {
+    return static_cast<int>(next_digit(divide_up(kv_heads, division.block_heads))) *
+           division.block_heads;
+  };
+  int head = heads_first ? next_head() : 0;
   const auto blocks = divide_up<int64_t>(division.strip_rows, division.block_rows);
   const int64_t row = (blocks - 1 - next_digit(blocks)) * division.block_rows;
   const int64_t strip = next_digit(division.sequence.rows / division.strip_rows);
-  const int head = static_cast<int>(next_digit(divide_up(kv_heads, division.block_heads))) *
-                   division.block_heads;
+  if (!heads_first) head = next_head();
   const int64_t first_slot = division.first_slot + index * division.part_slots;
   return {
       .sequence = &division.sequence,
