@@ -22,7 +22,7 @@ install_package = $(PIP) install --quiet --no-build-isolation -Cbuild-dir=$(BUIL
 	$(REGARD_CUDA_ARCHITECTURES:%=-Ccmake.define.REGARD_CUDA_ARCHITECTURES='%') \
 	-Ccmake.define.REGARD_TESTS=$(2) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON '.$(1)'
 
-.PHONY: demo install install-dev test test-sanitized test-vllm lint format clean
+.PHONY: demo install install-dev test test-sanitized build-sanitized test-vllm lint format clean
 .NOTPARALLEL:
 
 demo: install
@@ -44,11 +44,14 @@ test: install-dev
 	$(BIN)/python -m pytest
 
 # The C++ tests under the address and undefined-behaviour sanitizers, then the thread sanitizer.
-test-sanitized: .venv/ready | .venv/gtest
+test-sanitized: build-sanitized
+	$(BIN)/ctest --preset sanitize
+	$(BIN)/ctest --preset threads
+
+build-sanitized: .venv/ready | .venv/gtest
 	set -e; for preset in sanitize threads; do \
 	  $(BIN)/cmake --preset $$preset -GNinja -DGTest_ROOT=$(CURDIR)/.venv/gtest/usr; \
 	  $(BIN)/cmake --build --preset $$preset; \
-	  $(BIN)/ctest --preset $$preset; \
 	done
 
 # vLLM pins its own PyTorch, so it has its own environment, and Regard goes there as a wheel.
