@@ -1,5 +1,9 @@
 #include "torch_memory.hpp"
 
+#include <sys/mman.h>
+
+#include <cstdint>
+
 #include "regard/limits.hpp"
 #include "values.hpp"
 
@@ -35,6 +39,18 @@ nb::object empty_tensor(const Array& like, const TensorView& shape, nb::handle d
   }
   static constinit Imported empty(kTorchModule, "empty");
   return empty(like.object, sizes, dtype);
+}
+
+void prefer_huge_pages(const TensorView& tensor) {
+  constexpr std::int64_t kHugePage = 2 << 20;
+  constexpr std::int64_t kLeastBytes = 32 << 20;  // glibc reuses the memory of smaller blocks.
+  if (tensor.device.type != DeviceType::cpu) return;
+  const std::int64_t bytes = tensor.elements() * size_of(tensor.dtype);
+  if (bytes < kLeastBytes) return;
+  const auto skipped =
+      static_cast<std::int64_t>(-reinterpret_cast<std::uintptr_t>(tensor.data) % kHugePage);
+  // Only advice: where it is refused, the pages stay small.
+  madvise(tensor.at(0) + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
 }
 
 }  // namespace regard::python

@@ -5,6 +5,7 @@ import gc
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -40,6 +41,28 @@ def test_a_call_after_a_memory_error_is_right(backend, queries, keys):
     command = [sys.executable, "-c", UNDER_A_CAP, backend, str(queries), str(keys)]
     finished = subprocess.run(command, capture_output=True, text=True)
     assert (finished.returncode, finished.stdout) == (0, "1.0\n"), finished.stderr
+
+
+def flags_of_mapping(address):
+    inside = False
+    for line in Path("/proc/self/smaps").read_text().splitlines():
+        name, *values = line.split()
+        if not name.endswith(":"):
+            begin, end = (int(bound, 16) for bound in name.split("-"))
+            inside = begin <= address < end
+        elif inside and name == "VmFlags:":
+            return values
+    raise AssertionError(f"{address:#x} is not mapped")
+
+
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="the system has no huge pages"
+)
+def test_a_large_result_asks_for_huge_pages():
+    q, kv = torch.ones(1, 1, 64).expand(2**17, 1, 64), torch.ones(1, 1, 64)
+    out = regard.attention(q, kv, kv)
+    assert torch.equal(out, q)
+    assert "hg" in flags_of_mapping(out[2**16].data_ptr())
 
 
 class HeapFigures(ctypes.Structure):
