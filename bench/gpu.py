@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times Regard beside FlashAttention-2, cuDNN and FlashAttention-3 on one GPU, in bfloat16.
+"""Times Regard beside FlashAttention-2 and -3, cuDNN and FlashInfer on one GPU, in bfloat16.
 
 Each is checked against float64 first. A time is the median of 15 replays of a CUDA graph whose
 calls take turns over more input than the L2 cache holds. PyTorch cannot capture cuDNN on a ragged
@@ -19,7 +19,7 @@ from pathlib import Path
 import gpu_report
 import torch
 from gpu_inputs import Inputs, Workload, load_workloads
-from gpu_kernels import KERNELS, Kernel, has_fa3
+from gpu_kernels import KERNELS, Kernel, contenders_for
 from gpu_report import Result, Timing
 
 BENCH = Path(__file__).resolve().parent
@@ -120,14 +120,12 @@ def main() -> int:
 
     card = torch.cuda.get_device_name()
     setting = f"{card}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
-    takes_part = {"fa3": has_fa3(), "cuda": arguments.fallback}
-    contenders = [name for name in KERNELS if takes_part.get(name, True)]
     records = h100_records(card)
     print(f"{setting}; bfloat16, microseconds a call\n")
     print(gpu_report.header(arguments.markdown, arguments.fallback))
     results = []
     for workload in workloads:
-        timings = measure(workload, contenders)
+        timings = measure(workload, contenders_for(workload, arguments.fallback))
         results.append(with_record(workload, timings, records.get(workload, {})))
         print(gpu_report.line(results[-1].cells(), arguments.markdown), flush=True)
         if arguments.json:

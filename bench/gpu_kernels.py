@@ -2,12 +2,16 @@
 
 import dataclasses
 import functools
+import importlib
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from gpu_inputs import Inputs
+from gpu_inputs import Inputs, Workload
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+FLASHINFER_WORKSPACE_BYTES = 512 * 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,18 +132,90 @@ def fa3_kernel(inputs: Inputs) -> Kernel:
     return Kernel(lambda: fa3.flash_attn_with_kvcache(q, k, v, **options))
 
 
-def has_fa3() -> bool:
+@functools.cache
+def _flashinfer_workspace(device: str) -> torch.Tensor:
+    return torch.zeros(FLASHINFER_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
+
+
+def _page_lists(inputs: Inputs, block_size: int) -> tuple[torch.Tensor, ...]:
+    """The block table in FlashInfer's form: offsets, pages, and the keys on each last page."""
+    lengths, table = inputs.workload.k_lens, inputs.paged[2]
+    counts = [-(-length // block_size) for length in lengths]
+    return (
+        inputs.integers(list(itertools.accumulate(counts, initial=0))),
+        torch.cat([row[:count] for row, count in zip(table, counts, strict=True)]),
+        inputs.integers([(length - 1) % block_size + 1 for length in lengths]),
+    )
+
+
+def flashinfer_kernel(inputs: Inputs) -> Kernel:
+    """FlashInfer's wrapper for the kind of row, planned beforehand; it picks the kernel."""
+    import flashinfer
+
+    workload, q, workspace = inputs.workload, inputs.q, _flashinfer_workspace(inputs.device)
+    block_size, (left, right) = workload.block_size, workload.window
+    if not workload.causal and right >= 0:
+        raise NotImplementedError("it has no window to the right")
+    sizes = workload.heads, workload.kv_heads, workload.head_size
+    options: dict[str, Any] = {"sm_scale": workload.scale, "q_data_type": q.dtype}
+    options |= {"kv_data_type": q.dtype} | ({"window_left": left} if left >= 0 else {})
+    prefill = options | {"head_dim_vo": workload.value_size, "causal": workload.causal}
+    # Left to allocate the result, it would also fill it with zeros.
+    out = q.new_empty(*q.shape[:2], workload.value_size)
+
+    if block_size is None:
+        wrapper = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(workspace)
+        wrapper.plan(inputs.cu_seqlens_q, inputs.cu_seqlens_k, *sizes, **prefill)
+        return Kernel(lambda: wrapper.run(q, inputs.k, inputs.v, out=out))
+
+    cache, pages = inputs.paged[:2], _page_lists(inputs, block_size)
+    if workload.mla:
+        lengths, latent = inputs.integers(workload.k_lens), cache[0][:, :, 0]
+        wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(workspace)
+        wrapper.plan(
+            metadata=flashinfer.mla.MLAPlanMetadata.csr(inputs.cu_seqlens_q, *pages[:2], lengths),
+            num_heads=workload.heads,
+            head_dim_ckv=workload.value_size,
+            head_dim_kpe=workload.head_size - workload.value_size,
+            page_size=block_size,
+            causal=workload.causal,
+            **options,
+        )
+        return Kernel(lambda: wrapper.run(query=q, kv_cache=latent, out=out))
+    if set(workload.q_lens) == {1}:
+        wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace, use_tensor_cores=True)
+        wrapper.plan(*pages, *sizes, block_size, **options)
+    else:
+        wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace)
+        wrapper.plan(inputs.cu_seqlens_q, *pages, *sizes, block_size, **prefill)
+    return Kernel(lambda: wrapper.run(q, cache, out=out))
+
+
+@functools.cache
+def _imports(module: str) -> bool:
     try:
-        import flash_attn_interface  # noqa: F401
+        importlib.import_module(module)
     except ImportError:
         return False
     return True
+
+
+def contenders_for(workload: Workload, fallback: bool = False) -> list[str]:
+    """Those that are installed; FlashInfer only on paged rows and decoders."""
+    serves_decoder = workload.causal or workload.block_size is not None
+    takes_part = {
+        "fa3": _imports("flash_attn_interface"),
+        "flashinfer": serves_decoder and _imports("flashinfer"),
+        "cuda": fallback,
+    }
+    return [name for name in KERNELS if takes_part.get(name, True)]
 
 
 KERNELS: dict[str, Callable[[Inputs], Kernel]] = {
     "fa2": fa2_kernel,
     "cudnn": cudnn_kernel,
     "fa3": fa3_kernel,
+    "flashinfer": flashinfer_kernel,
     "regard": regard_kernel,
     "cuda": functools.partial(regard_kernel, backend="cuda"),
 }

@@ -3,7 +3,7 @@
 import dataclasses
 import statistics
 
-PEERS = {"fa2": "FA2", "cudnn": "cuDNN", "fa3": "FA3"}
+PEERS = {"fa2": "FA2", "cudnn": "cuDNN", "fa3": "FA3", "flashinfer": "FlashInfer"}
 HEADINGS = ["Workload", "Floor", *PEERS.values(), "Regard", "× best peer", "Target", "Met"]
 FALLBACK_HEADINGS = ["`cuda`", "× FA2"]
 _WIDTHS = [26, *(max(8, len(heading)) for heading in HEADINGS[1:] + FALLBACK_HEADINGS)]

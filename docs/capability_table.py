@@ -15,8 +15,11 @@ def latent_sizes(declared):
 
 
 def table():
-    declared = regard.backends()
-    rows = [["", *(f"`{name}`" for name in declared)], ["---"] * (len(declared) + 1)]
+    declared = {f"`{name}`": one for name, one in regard.backends().items()}
+    for name, one in regard.backends("cuda:sm90").items():
+        if declared[f"`{name}`"] != one:
+            declared[f"`{name}`, GPU"] = one
+    rows = [["", *declared], ["---"] * (len(declared) + 1)]
 
     def add(label, cell):
         rows.append([label, *(str(cell(one)) for one in declared.values())])
@@ -28,7 +31,7 @@ def table():
     add("Block sizes", lambda one: one.block_sizes)
     sets = {"attn_types": "{}", "dtypes": "{}", "kv_cache_dtypes": "{} cache", "features": "`{}`"}
     for field, label in sets.items():
-        for member in sorted(getattr(declared["reference"], field)):
+        for member in sorted(getattr(declared["`reference`"], field)):
             add(label.format(member), lambda one, f=field, m=member: "✓" * (m in getattr(one, f)))
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 

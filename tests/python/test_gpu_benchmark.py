@@ -4,6 +4,7 @@ import importlib
 import sys
 import types
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -77,13 +78,40 @@ def test_fa3_gets_a_latent_cache_in_two_parts(gpu, monkeypatch):
     assert options["scheduler_metadata"] == (3, 20, 24, 4, 2, 8)
 
 
+@pytest.fixture
+def flashinfer(gpu, monkeypatch):
+    """Installs a stand-in, and returns it."""
+    kernels = sys.modules["gpu_kernels"]
+    monkeypatch.setattr(kernels, "FLASHINFER_WORKSPACE_BYTES", 16)
+    monkeypatch.setattr(kernels, "_imports", kernels._imports.__wrapped__)
+    monkeypatch.setitem(sys.modules, "flashinfer", mock.Mock())
+    return sys.modules["flashinfer"]
+
+
+def test_flashinfer_takes_part_in_decoders_and_paged_rows_if_installed(gpu, flashinfer):
+    rows = [gpu.Workload.parse(ROW | x) for x in ({}, {"type": "decoder"}, {"block_size": 8})]
+    assert ["flashinfer" in gpu.contenders_for(row) for row in rows] == [False, True, True]
+    sys.modules["flashinfer"] = None
+    assert not any("flashinfer" in gpu.contenders_for(row) for row in rows)
+
+
+def test_flashinfer_gets_the_block_table_as_lists(gpu, flashinfer):
+    workload = gpu.Workload.parse(ROW | {"block_size": 8, "seqs": [[1, 1, 16], [1, 1, 17]]})
+    inputs = gpu.Inputs(workload, "cpu")
+    gpu.KERNELS["flashinfer"](inputs)
+    plan = flashinfer.BatchDecodeWithPagedKVCacheWrapper.return_value.plan
+    offsets, pages, last = plan.call_args.args[:3]
+    assert (offsets.tolist(), last.tolist()) == ([0, 2, 5], [8, 1])
+    assert torch.equal(inputs.paged[0][pages].flatten(0, 1)[:33], inputs.k)
+
+
 def test_a_recorded_time_is_marked_and_never_replaces_a_measured_one(gpu):
     workload, record = gpu.Workload.parse(ROW), {"fa3": 30.0, "target": 1.6}
     timings = {"fa2": gpu.Timing(80), "cudnn": gpu.Timing(detail="no"), "regard": gpu.Timing(20)}
     recorded = gpu.with_record(workload, timings, record)
     measured = gpu.with_record(workload, timings | {"fa3": gpu.Timing(120)}, record)
-    assert recorded.cells()[2:] == ["80.0", "–", "30.0†", "20.0", "1.50", "1.60", "no"]
-    assert measured.cells()[2:] == ["80.0", "–", "120.0", "20.0", "4.00", "1.60", "yes"]
+    assert recorded.cells()[2:] == ["80.0", "–", "30.0†", "–", "20.0", "1.50", "1.60", "no"]
+    assert measured.cells()[2:] == ["80.0", "–", "120.0", "–", "20.0", "4.00", "1.60", "yes"]
     footer = gpu.gpu_report.footer([recorded, measured])
     assert "2 of 2 rows: 2.45×" in footer
     assert "† Recorded" in footer
@@ -93,7 +121,7 @@ def test_a_recorded_time_is_marked_and_never_replaces_a_measured_one(gpu):
 def test_the_fallback_stands_beside_fa2_and_is_no_peer(gpu):
     timings = {"fa2": gpu.Timing(80), "regard": gpu.Timing(20), "cuda": gpu.Timing(10)}
     result = gpu.Result("row", 1, timings)
-    assert result.cells()[5:] == ["20.0", "4.00", "–", "–", "10.0", "8.00"]
+    assert result.cells()[6:] == ["20.0", "4.00", "–", "–", "10.0", "8.00"]
     assert "`cuda` on 1 rows: 8.00× FA2" in gpu.gpu_report.footer([result])
     assert len(gpu.gpu_report.header(False, True)) == len(
         gpu.gpu_report.line(result.cells(), False)

@@ -49,6 +49,7 @@ def test_no_valid_config_ends_without_a_backend(platform, attn_type):
         ("cuda:sm80", [], "cuda", "cuda"),
         ("cuda:sm90", [], "hopper", "hopper"),
         ("cuda:sm90", ["hopper"], "cudnn", "cuda"),
+        ("cuda:sm100", [], "cudnn", "flashinfer"),
         ("cuda:sm100", ["flashinfer"], "cudnn", "cuda"),
         ("cuda:sm103", ["flashinfer", "cudnn"], "cuda", "cuda"),
         ("cuda:sm120", [], "cuda", "cuda"),
@@ -60,6 +61,19 @@ def test_each_generations_first_choice(platform, without, vision, decoder):
 
     assert chosen(attn_type="encoder", vision=True).backend == vision
     assert chosen().backend == decoder
+
+
+def test_blackwell_without_flashinfer_says_what_to_install():
+    config = regard.Config(head_size=128, block_size=16)
+    choice = regard.select(config, "cuda:sm100", without=["flashinfer"])
+    assert (choice.backend, "install flashinfer-python" in choice.notes[0]) == ("cuda", True)
+
+
+@pytest.mark.parametrize("platform", GPUS)
+def test_the_adapters_serve_from_sm80(platform):
+    choice = regard.select(regard.Config(head_size=64), platform)
+    offered = {choice.backend, *choice.alternatives} & set(LIBRARIES)
+    assert offered == (set() if platform == "cuda:sm75" else set(LIBRARIES))
 
 
 def test_blackwell_without_cudnn_says_what_to_install():

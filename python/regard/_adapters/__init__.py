@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import importlib.metadata
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -22,6 +23,10 @@ _ANY_LAYER = Capabilities(
 )
 
 
+def _is_installed(module: str) -> bool:
+    return (sys.modules[module] if module in sys.modules else find_spec(module)) is not None
+
+
 class Adapter(Backend):
     """The module of its name, beside this one, has its `plan`."""
 
@@ -32,11 +37,13 @@ class Adapter(Backend):
 
     def probe(self, device: Device) -> None:
         """See that PyTorch can be found."""
-        if not (sys.modules["torch"] if "torch" in sys.modules else find_spec("torch")):
+        if not _is_installed("torch"):
             raise Declined("PyTorch is not installed")
 
     def load(self, device: Device) -> None:
         """Import the library."""
+        if device.name != "cpu" and not importlib.import_module("torch").cuda.is_available():
+            raise Declined("this PyTorch cannot use the GPU")
         self._module = importlib.import_module(f"{__name__}.{self.name}")
 
     def plan(self, q: Any, k: Any, v: Any, **options: Any) -> Callable[[Any, Any, Any], Any]:
@@ -45,11 +52,57 @@ class Adapter(Backend):
         return attend
 
 
-def _with(*features: str) -> Capabilities:
-    return replace(_ANY_LAYER, features=_ANY_LAYER.features | set(features))
+class _FlashAttention(Adapter):
+    def version(self) -> str:
+        """Return PyTorch's, and the package's too if it is installed."""
+        try:
+            return f"{super().version()}+{importlib.metadata.version('flash-attn')}"
+        except importlib.metadata.PackageNotFoundError:
+            return super().version()
 
+
+class _FlashInfer(Adapter):
+    def probe(self, device: Device) -> None:
+        """See that FlashInfer can be found too."""
+        if not _is_installed("flashinfer"):
+            raise Declined("FlashInfer is not installed")
+        super().probe(device)
+
+
+_SDPA = replace(_ANY_LAYER, features=_ANY_LAYER.features | {"mask"})
+_FLEX = replace(_ANY_LAYER, features=_ANY_LAYER.features | {"softcap"})
+_HALF_ON_GPU = Capabilities(
+    device="cuda",
+    compute_capabilities=Sizes(least=80),
+    attn_types=_ANY_LAYER.attn_types,
+    dtypes=frozenset({"float16", "bfloat16"}),
+    head_sizes=Sizes(most=256),
+    features=frozenset({"causal_override", "window", "padding", "lse"}),
+)
 
 ADAPTERS = (
-    Adapter("torch_sdpa", "torch", _with("mask")),
-    Adapter("flex_attention", "torch", _with("softcap")),
+    _FlashInfer(
+        "flashinfer",
+        "flashinfer-python",
+        replace(
+            _HALF_ON_GPU,
+            head_sizes=Sizes(least=64, most=256, powers_of_two=True),
+            block_sizes=Sizes(),
+        ),
+    ),
+    _FlashAttention(
+        "flash_attn", "torch", replace(_HALF_ON_GPU, head_sizes=Sizes(step=8, most=256))
+    ),
+    Adapter(
+        "torch_sdpa",
+        "torch",
+        _SDPA,
+        replace(_SDPA, device="cuda", compute_capabilities=Sizes(least=80)),
+    ),
+    Adapter(
+        "flex_attention",
+        "torch",
+        _FLEX,
+        replace(_HALF_ON_GPU, block_sizes=Sizes(), features=_FLEX.features - {"mla"}),
+    ),
 )

@@ -1,4 +1,7 @@
-"""PyTorch's FlexAttention. It is traced but not fused, so it needs no compiler."""
+"""PyTorch's FlexAttention: compiled on a GPU, and on the CPU only traced, so it needs no compiler.
+
+Arrays are padded to a few shapes and the options are tensors, so that traces are few.
+"""
 
 import math
 from collections.abc import Callable
@@ -6,58 +9,110 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.fx.experimental import _config as shape_config
 from torch.nn.attention.flex_attention import flex_attention
+from torch.nn.functional import pad
 
+from regard._adapters import padded, spans
 from regard._adapters.pieces import Piece, attend_in_pieces
 
 # It is traced anew for each head size, and fails once it meets this limit.
 _MOST_TRACES = 4096
 _SIZE_STEP = 64
+# An axis of 1 gets a trace of its own, and on a GPU so do fewer queries than a tile.
+_LEAST_EXTENT, _LEAST_QUERIES_ON_GPU = 2, 128
 
 
-@torch.compile(backend="eager", dynamic=True, fullgraph=True)
 def _flex(
-    q: Tensor, k: Tensor, v: Tensor, reach: Tensor, slopes: Tensor, softcap: Tensor
+    q: Tensor, k: Tensor, v: Tensor, reach: Tensor, factors: Tensor, slopes: Tensor, padding: Tensor
 ) -> Tensor:
-    """The options are tensors, so that one trace serves all of their values."""
+    """`reach` is the first query's position, left and right; `factors` the scale and the cap."""
+    position, left, right = reach[0], reach[1], reach[2]
+    scale, softcap = factors[0], factors[1]
 
     def modify(score: Tensor, row: Tensor, _: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        ahead = key - query - reach[0]
+        ahead, score = key - query - position, score * scale
         score = torch.where(softcap > 0, softcap * torch.tanh(score / softcap), score)
         score = score - slopes[row] * ahead.abs()
-        return torch.where((ahead >= -reach[1]) & (ahead <= reach[2]), score, -math.inf)
+        visible = (ahead >= -left) & (ahead <= right) & (key >= padding[row])
+        return torch.where(visible, score, -math.inf)
 
     return cast(Tensor, flex_attention(q, k, v, modify, scale=1.0))
 
 
-def _one_head_each(array: Tensor, heads: int) -> Tensor:
-    """Return [sequences × heads, 1, tokens, size], in one of a few sizes, so that traces are few.
+_traced = torch.compile(_flex, backend="eager", dynamic=True, fullgraph=True)
+_fused = torch.compile(_flex, dynamic=True, fullgraph=True)
+_compiled: set[tuple[torch.device, torch.dtype, int]] = set()
 
-    It is float32 because, unfused, FlexAttention would round each score to the inputs' dtype.
-    """
-    size = array.shape[-1]
-    padded = torch.nn.functional.pad(array.float(), (0, -size % _SIZE_STEP))
-    return (
-        padded.repeat_interleave(heads // array.shape[1], 1)
-        .flatten(0, 1)[:, None]
-        .clone(memory_format=torch.contiguous_format)
-    )
+
+def _padded_size(q: Tensor, v: Tensor, array: Tensor) -> int:
+    if not q.is_cuda:
+        return array.shape[-1] + -array.shape[-1] % _SIZE_STEP
+    return max(1 << (max(q.shape[-1], v.shape[-1]) - 1).bit_length(), _SIZE_STEP)
+
+
+def _on_device(like: Tensor, dtype: torch.dtype, *values: float) -> Tensor:
+    """Fill rather than upload, which a capture does not allow."""
+    return torch.stack([like.new_full((), value, dtype=dtype) for value in values])
+
+
+def _attend(piece: Piece, scale: float, softcap: float, slopes: Tensor | None) -> Tensor:
+    sequences, heads, queries = piece.q.shape[:3]
+    on_gpu, rows = piece.q.is_cuda, sequences * heads
+
+    def each_head(array: Tensor, before: int, after: int) -> Tensor:
+        """Return [rows, 1, tokens, size]. Unfused, scores would be rounded to a half dtype."""
+        channels = _padded_size(piece.q, piece.v, array) - array.shape[-1]
+        array = pad(array if on_gpu else array.float(), (0, channels, before, after))
+        return enough(array.repeat_interleave(heads // array.shape[1], 1).flatten(0, 1)[:, None])
+
+    def enough(array: Tensor) -> Tensor:
+        array = array.expand(max(rows, _LEAST_EXTENT), *array.shape[1:])
+        return array.clone(memory_format=torch.contiguous_format)
+
+    spare_queries = max((_LEAST_QUERIES_ON_GPU if on_gpu else _LEAST_EXTENT) - queries, 0)
+    spare_keys = max(_LEAST_EXTENT - piece.k.shape[2], 0)
+    q = each_head(piece.q, 0, spare_queries)
+    k, v = each_head(piece.k, spare_keys, 0), each_head(piece.v, spare_keys, 0)
+    reach = _on_device(q, torch.int32, piece.position + spare_keys, piece.left, piece.right)
+    factors = _on_device(q, torch.float32, scale, softcap)
+    slopes = factors.new_zeros(heads) if slopes is None else slopes.float()
+    padding = reach.new_zeros(sequences) if piece.padding is None else piece.padding.clamp(min=0)
+    padding = (padding.int() + spare_keys).repeat_interleave(heads)
+    with (
+        torch._dynamo.config.patch(
+            recompile_limit=_MOST_TRACES, accumulated_recompile_limit=_MOST_TRACES
+        ),
+        # Otherwise axes that happen to be equal are taken to be so always.
+        shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+    ):
+        out: Tensor = (_fused if on_gpu else _traced)(
+            q, k, v, reach, factors, enough(slopes.repeat(sequences)), enough(padding)
+        )
+    return out[:rows, 0, :queries, : piece.v.shape[-1]].view(sequences, heads, queries, -1)
+
+
+def _compile(q: Tensor, v: Tensor) -> None:
+    """Compile while planning, when a missing compiler only passes the call on."""
+    kind = q.device, q.dtype, _padded_size(q, v, q)
+    if kind not in _compiled:
+        spans.require_no_capture(q)
+        zeros = q.new_zeros(1, 1, 1, kind[-1])
+        with torch.no_grad(), torch.autocast("cuda", enabled=False):
+            _attend(Piece(zeros, zeros, zeros, 0, 0, 0, None, None), 1, 0, None)
+        _compiled.add(kind)
 
 
 def plan(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Callable[..., Tensor]:
     """Return the function for each layer."""
-    softcap = torch.tensor(options.get("softcap", 0.0), dtype=torch.float32)
-    slopes = options.get("alibi_slopes", torch.zeros(q.shape[-2]))
 
     def attend(piece: Piece) -> Tensor:
-        sequences, heads = piece.q.shape[:2]
-        q, k, v = (_one_head_each(x, heads) for x in (piece.q, piece.k, piece.v))
-        each_slope = slopes.float().repeat(sequences)
-        reach = torch.tensor([piece.position, piece.left, piece.right])
-        with torch._dynamo.config.patch(
-            recompile_limit=_MOST_TRACES, accumulated_recompile_limit=_MOST_TRACES
-        ):
-            out = _flex(q * options["scale"], k, v, reach, each_slope, softcap)
-        return out.view(sequences, heads, *out.shape[2:])[..., : piece.v.shape[-1]]
+        softcap, slopes = options.get("softcap", 0.0), options.get("alibi_slopes")
+        return _attend(piece, options["scale"], softcap, slopes)
 
+    if q.is_cuda:
+        spans.require_grid_for(spans.Call(q, k, options).batch * q.shape[-2], "heads in all")
+        _compile(q, v)
+    if padded.is_needed(q, options):
+        return padded.plan(attend, q, k, options)
     return lambda q, k, v: attend_in_pieces(attend, q, k, v, options)

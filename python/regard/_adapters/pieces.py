@@ -1,4 +1,4 @@
-"""Cuts a call on the CPU into dense pieces, for a library that knows no lengths and no pages."""
+"""Cuts a call into dense pieces on the host, for a library that knows no lengths and no pages."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 # A piece that needs a mask has about this many scores, which keeps memory linear in tokens.
-_MOST_SCORES = 2**24
+_MOST_SCORES = {"cpu": 2**24, "cuda": 2**27}
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Piece:
         position: The first query's, counted from the first of these keys.
         left: How far back a query sees; `right` likewise.
         mask: The caller's, for these queries and keys.
+        padding: How many of these keys, from the first, each sequence must not see.
     """
 
     q: Tensor
@@ -30,6 +31,7 @@ class Piece:
     left: int
     right: int
     mask: Tensor | None
+    padding: Tensor | None
 
 
 def _spans(array: Tensor, batch: int, options: dict[str, Any], side: str) -> list[tuple[int, int]]:
@@ -78,20 +80,23 @@ def attend_in_pieces(
     options: dict[str, Any],
     *,
     whole: Callable[[int, int], bool] = lambda queries, keys: False,
+    padding: Tensor | None = None,
 ) -> Tensor:
     """Return the result. A piece has at least one key, though some of its queries may see none.
 
     `whole` says of a sequence's lengths whether `attend` takes it without holding its scores.
+    `padding` counts each sequence's first keys that are there only to fill the array.
     """
     out = q.new_zeros((*q.shape[:-1], v.shape[-1]))
     table, mask = options.get("block_table"), options.get("mask")
+    most_scores = _MOST_SCORES[q.device.type]
     for sequences, (q_start, queries), (k_start, keys) in _groups(q, k, options):
         everything = queries + keys
         window = options.get("window", (-1, -1))
         left, right = (everything if side < 0 else min(side, everything) for side in window)
         right = 0 if options["causal"] else right
         scores = (sequences.stop - sequences.start) * q.shape[-2] * max(keys, 1)
-        step = queries if whole(queries, keys) else max(_MOST_SCORES // scores, 1)
+        step = queries if whole(queries, keys) else max(most_scores // scores, 1)
         for row in range(0, queries, step):
             rows, position = min(step, queries - row), keys - queries + row
             first, end = max(position - left, 0), min(position + rows + right, keys)
@@ -111,6 +116,7 @@ def attend_in_pieces(
                 left,
                 right,
                 None if mask is None else mask[sequences, :, row : row + rows, first:end],
+                None if padding is None else padding[sequences] - first,
             )
             _rows(out, sequences, q_start + row, rows)[:] = attend(piece)
     return out

@@ -1,4 +1,4 @@
-"""PyTorch's `scaled_dot_product_attention`."""
+"""PyTorch's `scaled_dot_product_attention`; on a GPU, its memory-efficient kernel."""
 
 import math
 from collections.abc import Callable
@@ -6,9 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
+from regard._adapters import padded, spans
 from regard._adapters.pieces import Piece, attend_in_pieces
+
+# The GPU kernel loads rows of the arrays, and of the mask, in steps of so many elements.
+_ROW_STEP, _MASK_STEP = 8, 16
 
 
 def _bias(piece: Piece, slopes: Tensor | None) -> Tensor | None:
@@ -17,10 +21,13 @@ def _bias(piece: Piece, slopes: Tensor | None) -> Tensor | None:
     sees_all = (
         piece.position + queries - 1 <= piece.left and keys - 1 - piece.position <= piece.right
     )
-    if sees_all and slopes is None and piece.mask is None:
+    if sees_all and slopes is None and piece.mask is None and piece.padding is None:
         return None
-    ahead = torch.arange(keys) - torch.arange(piece.position, piece.position + queries)[:, None]
+    key, query = (torch.arange(count, device=piece.q.device) for count in (keys, queries))
+    ahead = key - (query + piece.position)[:, None]
     hidden = (ahead < -piece.left) | (ahead > piece.right)
+    if piece.padding is not None:
+        hidden = hidden | (key < piece.padding[:, None, None, None])
     bias = piece.q.new_zeros((1, 1, queries, keys), dtype=torch.float32)
     if slopes is not None:
         bias = bias - slopes.float()[:, None, None] * ahead.abs()
@@ -31,28 +38,60 @@ def _bias(piece: Piece, slopes: Tensor | None) -> Tensor | None:
     return torch.where(hidden, -math.inf, bias)
 
 
+def _on_gpu(piece: Piece, bias: Tensor | None, exact: bool, causal: bool, scale: float) -> Tensor:
+    """Name the kernel, since the switches that steer PyTorch's choice are shared by all threads.
+
+    The mask must have the arrays' dtype, so all is float32 unless it is `exact` in theirs.
+    """
+    dtype = piece.q.dtype if exact else torch.float32
+    sequences, heads, queries = piece.q.shape[:3]
+    kv_heads, keys = piece.k.shape[1:3]
+
+    def by_kv_head(array: Tensor, step: int) -> Tensor:
+        """It has no grouped heads, so each KV head is a sequence, whose heads share their rows."""
+        array = array.to(dtype)
+        if spare := -array.shape[-1] % step:
+            array = pad(array, (0, spare))
+        array = array.expand(sequences, max(array.shape[1], kv_heads), -1, -1)
+        # Even a contiguous array may start off the kernel's alignment.
+        array = array.clone(memory_format=torch.contiguous_format)
+        rows = array.view(sequences * kv_heads, -1, *array.shape[2:])
+        return rows.expand(-1, heads // kv_heads, -1, -1)
+
+    q, k, v = (by_kv_head(array, _ROW_STEP) for array in (piece.q, piece.k, piece.v))
+    if bias is not None:
+        bias = by_kv_head(bias, _MASK_STEP)[..., :keys]
+    out: Tensor = torch.ops.aten._scaled_dot_product_efficient_attention(
+        q, k, v, bias, compute_log_sumexp=False, is_causal=causal, scale=scale
+    )[0]
+    return out[..., : piece.v.shape[-1]].reshape(sequences, heads, queries, -1)
+
+
 def plan(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Callable[..., Tensor]:
     """Return the function for each layer."""
     scale, causal = options["scale"], options["causal"]
     # Its causal kernel masks before it scales.
     plain = scale > 0 and not options.keys() & {"window", "alibi_slopes", "mask"}
     # Otherwise it falls back to a kernel that holds every score.
-    fused = q.shape[-1] == v.shape[-1]
+    fused = q.is_cuda or q.shape[-1] == v.shape[-1]
+    slopes, mask = options.get("alibi_slopes"), options.get("mask")
+    only_hides = slopes is None and (mask is None or mask.dtype == torch.bool)
 
     def attend(piece: Piece) -> Tensor:
-        triangle = plain and causal and piece.position == 0
+        triangle = plain and causal and piece.position == 0 and piece.padding is None
+        bias = None if triangle else _bias(piece, slopes)
+        if piece.q.is_cuda:
+            return _on_gpu(piece, bias, only_hides, triangle, scale)
         q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (piece.q, piece.k, piece.v))
         return scaled_dot_product_attention(
-            q,
-            k,
-            v,
-            attn_mask=None if triangle else _bias(piece, options.get("alibi_slopes")),
-            is_causal=triangle,
-            scale=scale,
-            enable_gqa=True,
+            q, k, v, attn_mask=bias, is_causal=triangle, scale=scale, enable_gqa=True
         )
 
     def whole(queries: int, keys: int) -> bool:
         return plain and fused and (not causal or queries == keys)
 
+    if q.is_cuda:
+        spans.require_grid_for(spans.Call(q, k, options).batch * k.shape[-2], "KV heads in all")
+    if padded.is_needed(q, options):
+        return padded.plan(attend, q, k, options)
     return lambda q, k, v: attend_in_pieces(attend, q, k, v, options, whole=whole)

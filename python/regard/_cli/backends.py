@@ -12,6 +12,7 @@ import regard
 from regard import _core
 
 _MOST_COLUMNS = 4
+_ANY_GPU = "cuda:sm90"  # A backend declares the same for all of them.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,11 +28,11 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
         print(json.dumps({"backends": declared, "platforms": platforms, "built_with_cuda": cuda}))
         return 0
 
-    for device in dict.fromkeys(one["device"] for one in declared.values()):
-        names = [name for name, one in declared.items() if one["device"] == device]
+    for device in dict.fromkeys(str(one["device"]) for one in declared.values()):
+        found = regard.backends(_ANY_GPU if device == "cuda" else device)
+        serving, names = {name: _plain(one) for name, one in found.items()}, list(found)
         for first in range(0, len(names), _MOST_COLUMNS):
-            shown = names[first : first + _MOST_COLUMNS]
-            console.print(_table({name: declared[name] for name in shown}))
+            console.print(_table(serving, names[first : first + _MOST_COLUMNS]))
     for name, product in platforms.items():
         console.print(f"Platform {name}: {product}")
     if not _core.built_with_cuda():
@@ -54,18 +55,19 @@ def _plain(capabilities: regard.Capabilities) -> dict[str, str | list[str]]:
     }
 
 
-def _table(declared: dict[str, dict[str, str | list[str]]]) -> Table:
+def _table(declared: dict[str, dict[str, str | list[str]]], shown: list[str]) -> Table:
     """One row for each range of sizes and for each member of a set, so that it fits 80 columns."""
-    columns = (Column(name, min_width=len(name)) for name in declared)
+    columns = (Column(name, min_width=len(name)) for name in shown)
     table = Table(Column(no_wrap=True), *columns, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
     for field in dataclasses.fields(regard.Capabilities):
         values = [backend[field.name] for backend in declared.values() if field.name in backend]
         if not any(values):
             continue
+        cells = [declared[name][field.name] for name in shown]
         if isinstance(values[0], str):
-            table.add_row(field.name, *map(str, values))
+            table.add_row(field.name, *map(str, cells))
             continue
         table.add_row(field.name)
         for member in sorted({member for members in values for member in members}):
-            table.add_row(f"  {member}", *("yes" if member in one else "-" for one in values))
+            table.add_row(f"  {member}", *("yes" if member in one else "-" for one in cells))
     return table

@@ -10,6 +10,9 @@ pytest.register_assert_rewrite(f"{__package__}.harness", f"{__package__}.compare
 from . import limits, machine  # noqa: E402
 from .harness import Backend, RefusedError  # noqa: E402
 
+# A backend declares the same for every GPU.
+ANY_GPU = "cuda:sm90"
+
 
 def pytest_generate_tests(metafunc):
     """`regard check` names its one (backend, platform) through a plugin; else all are tested."""
@@ -19,12 +22,12 @@ def pytest_generate_tests(metafunc):
     if check is not None:
         targets = [pytest.param(check.target, id=check.target[0])]
     else:
-        targets = [
-            pytest.param(
-                (name, None), id=name, marks=[] if name in limits.BUILT_IN else pytest.mark.slow
-            )
-            for name in sorted(regard.backends())
-        ]
+        targets = []
+        for name, declared in sorted(regard.backends().items()):
+            marks = [] if name in limits.BUILT_IN else pytest.mark.slow
+            targets.append(pytest.param((name, None), id=name, marks=marks))
+            if declared.device != "cuda" and name in regard.backends(ANY_GPU):
+                targets.append(pytest.param((name, ANY_GPU), id=f"{name}_on_gpu", marks=marks))
     metafunc.parametrize("backend", targets, indirect=True, scope="session")
 
 
@@ -38,6 +41,8 @@ def backend(request):
         major, minor = torch.cuda.get_device_capability()
         if 10 * major + minor not in capabilities.compute_capabilities:
             pytest.skip(f"{name} does not run on this GPU, which is SM {major}.{minor}")
+        if why := machine.why_unavailable(name):
+            pytest.skip(why)
     return Backend(name, capabilities)
 
 

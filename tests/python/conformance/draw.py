@@ -7,6 +7,7 @@ import torch
 
 from . import memory, problems
 from .harness import DTYPES
+from .limits import NOT_FOR_VISION
 
 _HEAD_SIZES = (
     1,
@@ -138,7 +139,10 @@ class Draw:
         if self.chance(0.4):
             options["max_seqlen_q"] = max(sequences.q_lens) + self.choice([0, 0, 1000])
             options["max_seqlen_k"] = max(sequences.k_lens) + self.choice([0, 0, 1000])
-        return options | {flag: True for flag in ("vision", "validate") if self.chance(0.15)}
+        options |= {flag: True for flag in ("vision", "validate") if self.chance(0.15)}
+        if self.backend.name in NOT_FOR_VISION:
+            options.pop("vision", None)
+        return options
 
     def array_options(self, sequences, problem):
         heads, kv_heads = problem.q.shape[-2], problem.k.shape[-2]

@@ -9,6 +9,9 @@ COMPILE_THEIR_KERNELS = {"cudnn"}
 # Backends whose plans fix token and head strides, and refuse a run with others.
 FIXED_STRIDES = {"cudnn"}
 
+# A vision call cannot force these: there, as in vLLM, the name means another backend.
+NOT_FOR_VISION = {"flashinfer"}
+
 
 def plan_time_refusal(name, problem):
     """Words of the reason with which this backend must decline the problem, or None."""

@@ -10,3 +10,13 @@ def why_no_gpu():
     import torch
 
     return None if torch.cuda.is_available() else "this PyTorch cannot use the GPU"
+
+
+def why_unavailable(name):
+    """Why a GPU backend cannot start here, such as a missing library, or None if it can."""
+    try:
+        regard.select(regard.Config(head_size=64, dtype="float16"), "cuda", backend=name)
+    except regard.Unsupported as refusal:
+        reasons = refusal.selection.rejected[name]
+        return next((reason for reason in reasons if reason.code == "unavailable"), None)
+    return None
