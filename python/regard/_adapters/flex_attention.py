@@ -4,7 +4,7 @@ Arrays are padded to a few shapes and the options are tensors, so that traces ar
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
@@ -24,11 +24,9 @@ _LEAST_EXTENT, _LEAST_QUERIES_ON_GPU = 2, 128
 
 
 def _flex(
-    q: Tensor, k: Tensor, v: Tensor, reach: Tensor, factors: Tensor, slopes: Tensor, padding: Tensor
+    q: Tensor, k: Tensor, v: Tensor, scalars: list[Tensor], slopes: Tensor, padding: Tensor
 ) -> Tensor:
-    """`reach` is the first query's position, left and right; `factors` the scale and the cap."""
-    position, left, right = reach[0], reach[1], reach[2]
-    scale, softcap = factors[0], factors[1]
+    position, left, right, scale, softcap = scalars
 
     def modify(score: Tensor, row: Tensor, _: Tensor, query: Tensor, key: Tensor) -> Tensor:
         ahead, score = key - query - position, score * scale
@@ -40,8 +38,15 @@ def _flex(
     return cast(Tensor, flex_attention(q, k, v, modify, scale=1.0))
 
 
+def _guards_to_keep(guards: Sequence[Any]) -> list[bool]:
+    """Grad mode and autocast are always off here, and no other switch is worth compiling again."""
+    return [guard.guard_type != "GLOBAL_STATE" for guard in guards]
+
+
 _traced = torch.compile(_flex, backend="eager", dynamic=True, fullgraph=True)
-_fused = torch.compile(_flex, dynamic=True, fullgraph=True)
+_fused = torch.compile(
+    _flex, dynamic=True, fullgraph=True, options={"guard_filter_fn": _guards_to_keep}
+)
 _compiled: set[tuple[torch.device, torch.dtype, int]] = set()
 
 
@@ -51,11 +56,9 @@ def _padded_size(q: Tensor, v: Tensor, array: Tensor) -> int:
     return max(1 << (max(q.shape[-1], v.shape[-1]) - 1).bit_length(), _SIZE_STEP)
 
 
-def _on_device(like: Tensor, dtype: torch.dtype, *values: float) -> Tensor:
-    """Fill rather than upload, which a capture does not allow."""
-    return torch.stack([like.new_full((), value, dtype=dtype) for value in values])
-
-
+# The tensors of inference mode would get a trace of their own.
+@torch.inference_mode(False)
+@torch.no_grad()
 def _attend(piece: Piece, scale: float, softcap: float, slopes: Tensor | None) -> Tensor:
     sequences, heads, queries = piece.q.shape[:3]
     on_gpu, rows = piece.q.is_cuda, sequences * heads
@@ -74,11 +77,13 @@ def _attend(piece: Piece, scale: float, softcap: float, slopes: Tensor | None) -
     spare_keys = max(_LEAST_EXTENT - piece.k.shape[2], 0)
     q = each_head(piece.q, 0, spare_queries)
     k, v = each_head(piece.k, spare_keys, 0), each_head(piece.v, spare_keys, 0)
-    reach = _on_device(q, torch.int32, piece.position + spare_keys, piece.left, piece.right)
-    factors = _on_device(q, torch.float32, scale, softcap)
-    slopes = factors.new_zeros(heads) if slopes is None else slopes.float()
-    padding = reach.new_zeros(sequences) if piece.padding is None else piece.padding.clamp(min=0)
-    padding = (padding.int() + spare_keys).repeat_interleave(heads)
+    # Filled rather than uploaded, which a capture does not allow.
+    reach = piece.position + spare_keys, piece.left, piece.right
+    scalars = [q.new_full((), value, dtype=torch.int32) for value in reach]
+    scalars += [q.new_full((), value, dtype=torch.float32) for value in (scale, softcap)]
+    slopes = scalars[-1].new_zeros(heads) if slopes is None else slopes.float()
+    padding = scalars[0].new_zeros(sequences) if piece.padding is None else piece.padding
+    padding = (padding.clamp(min=0).int() + spare_keys).repeat_interleave(heads)
     with (
         torch._dynamo.config.patch(
             recompile_limit=_MOST_TRACES, accumulated_recompile_limit=_MOST_TRACES
@@ -87,7 +92,7 @@ def _attend(piece: Piece, scale: float, softcap: float, slopes: Tensor | None) -
         shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
     ):
         out: Tensor = (_fused if on_gpu else _traced)(
-            q, k, v, reach, factors, enough(slopes.repeat(sequences)), enough(padding)
+            q, k, v, scalars, enough(slopes.repeat(sequences)), enough(padding)
         )
     return out[:rows, 0, :queries, : piece.v.shape[-1]].view(sequences, heads, queries, -1)
 
@@ -98,7 +103,7 @@ def _compile(q: Tensor, v: Tensor) -> None:
     if kind not in _compiled:
         spans.require_no_capture(q)
         zeros = q.new_zeros(1, 1, 1, kind[-1])
-        with torch.no_grad(), torch.autocast("cuda", enabled=False):
+        with torch.autocast("cuda", enabled=False):
             _attend(Piece(zeros, zeros, zeros, 0, 0, 0, None, None), 1, 0, None)
         _compiled.add(kind)
 
