@@ -53,7 +53,6 @@ class Schedule(NamedTuple):
     page_size: int
     causal: bool
     left: int
-    scale: float
 
 
 class Requests(NamedTuple):
@@ -95,7 +94,7 @@ def _planned(schedule: Schedule) -> Any:
         schedule.size,
         page_size,
         causal=schedule.causal,
-        sm_scale=schedule.scale,
+        sm_scale=1.0,
         window_left=schedule.left,
         q_data_type=schedule.dtype,
         disable_split_kv=True,
@@ -180,11 +179,11 @@ class _Plan:
         keys = call.k_tokens * (1 if k.dim() == 3 else call.batch)
         if max(requests * rows * heads * size, 2 * keys) > _MOST_OFFSET:
             raise Declined("the batch is too large for its 32-bit offsets")
-        self.call, (self.sign, scale) = call, spans.positive_scale(call.options["scale"])
+        self.call, (self.sign, self.scale) = call, spans.positive_scale(call.options["scale"])
         page_size = 1 if call.table is None else k.shape[1]
         left = _NO_WINDOW if call.left is None else call.left
         self.schedule = Schedule(
-            q.device, q.dtype, requests, rows, heads, kv_heads, size, page_size, causal, left, scale
+            q.device, q.dtype, requests, rows, heads, kv_heads, size, page_size, causal, left
         )
         self.wrapper = _wrapper_for(self.schedule, q)
 
@@ -259,7 +258,7 @@ class _Plan:
         wrapper._paged_kv_last_page_len_buf = last_page_len.int()
         q = q.contiguous() if self.sign == 1 else q.contiguous() * self.sign
         # If launched early, the kernel would read the index arrays before they are written.
-        out, lse = wrapper.run(q, (k, v), return_lse=True, enable_pdl=False)
+        out, lse = wrapper.run(q, (k, v), q_scale=self.scale, return_lse=True, enable_pdl=False)
         return out, lse * math.log(2)
 
 

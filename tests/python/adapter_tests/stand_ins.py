@@ -62,7 +62,7 @@ class BatchPrefillWithPagedKVCacheWrapper:
         self._paged_kv_indices_buf = paged_kv_indices
         self._paged_kv_last_page_len_buf = paged_kv_last_page_len
 
-    def run(self, q, paged_kv_cache, return_lse=False, enable_pdl=None):
+    def run(self, q, paged_kv_cache, *, q_scale=1, return_lse=False, enable_pdl=None):
         k, v = paged_kv_cache
         assert (len(q), k.stride()) == (self.planned[-1], v.stride())
         offsets, indptr = self._qo_indptr_buf.tolist(), self._paged_kv_indptr_buf.tolist()
@@ -79,7 +79,7 @@ class BatchPrefillWithPagedKVCacheWrapper:
             results = one_sequence(
                 within(q, offsets[index], queries),
                 *(array[listed].flatten(0, 1)[:keys] for array in (k, v)),
-                self.scale,
+                self.scale * q_scale,
                 self.left,
                 0 if self.causal else math.inf,
             )
