@@ -140,6 +140,8 @@ class Backend:
         declined = None if missing else limits.plan_time_refusal(self.name, problem)
         if not missing and not declined and not self.declines(problem, out, options):
             return options
+        if not missing:
+            declined = limits.ADAPTERS_DECLINE.get(self.name, declined)
         with pytest.raises(regard.Unsupported, match=declined) as refusal:
             regard.attention(*problem.arrays, out=out, **options)
         codes = {reason.code for reason in refusal.value.selection.rejected[self.name]}

@@ -12,6 +12,14 @@ FIXED_STRIDES = {"cudnn"}
 # A vision call cannot force these: there, as in vLLM, the name means another backend.
 NOT_FOR_VISION = {"flashinfer"}
 
+# Words of the reasons that the adapters document. A library that fails to compile is none of them.
+ADAPTERS_DECLINE = {
+    "flashinfer": "only causal windows|32-bit offsets",
+    "flash_attn": "its kernel would get",
+    "torch_sdpa": "its kernel would get|it would pad",
+    "flex_attention": "its kernel would get|it would pad",
+}
+
 
 def plan_time_refusal(name, problem):
     """Words of the reason with which this backend must decline the problem, or None."""
