@@ -59,6 +59,9 @@ def _on_gpu(piece: Piece, bias: Tensor | None, exact: bool, causal: bool, scale:
         return rows.expand(-1, heads // kv_heads, -1, -1)
 
     q, k, v = (by_kv_head(array, _ROW_STEP) for array in (piece.q, piece.k, piece.v))
+    # If heads share both keys and values, a last tile of one query is taken for a decoding step
+    # of all heads, and its row comes out wrong.
+    v = v.contiguous()
     if bias is not None:
         bias = by_kv_head(bias, _MASK_STEP)[..., :keys]
     out: Tensor = torch.ops.aten._scaled_dot_product_efficient_attention(
