@@ -1,4 +1,4 @@
-// New tensors from PyTorch's allocator.
+// New memory from PyTorch's allocator.
 #pragma once
 
 #include "arrays.hpp"
@@ -7,6 +7,14 @@ namespace regard::python {
 
 /// A row-major tensor of `shape`'s shape on `like`'s device. `dtype` is a `torch.dtype`.
 nb::object empty_tensor(const Array& like, const TensorView& shape, nb::handle dtype);
+
+/// Bytes on `like`'s GPU, until the returned object goes. PyTorch reuses them only for later work
+/// on the same stream.
+struct Scratch {
+  void* data;
+  nb::object owner;
+};
+Scratch gpu_scratch(const Array& like, std::size_t bytes, Stream stream);
 
 /// For a new row-major tensor. The C library maps a large one afresh each time, and faulting it in
 /// by small pages can take a quarter of a call. NumPy asks the same for its own arrays.

@@ -6,8 +6,6 @@
 
 #include "core/arguments.hpp"
 #include "core/text.hpp"
-#include "torch_memory.hpp"
-#include "values.hpp"
 
 namespace regard::python {
 namespace {
@@ -84,10 +82,8 @@ Workspace::Workspace(const Call& call, nb::handle given, std::size_t bytes)
     execution_.workspace_bytes = block.bytes;
     pooled_ = true;
   } else if (q.library == Library::torch) {
-    // PyTorch reuses a freed block only for later work on the same stream.
-    static constinit Imported uint8("torch", "uint8");
-    tensor_ = empty_tensor(q, {.rank = 1, .shape = {static_cast<std::int64_t>(bytes)}}, *uint8);
-    execution_.workspace = import_array("workspace", tensor_, Access::scratch).view.data;
+    scratch_ = gpu_scratch(q, bytes, call.stream());
+    execution_.workspace = scratch_.data;
   } else {
     buffer_ = platform(q.view.device).allocate(bytes);
     execution_.workspace = buffer_.get();

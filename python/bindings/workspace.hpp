@@ -5,6 +5,7 @@
 
 #include "call.hpp"
 #include "regard/backend.hpp"
+#include "torch_memory.hpp"
 
 namespace regard::python {
 
@@ -25,7 +26,7 @@ class Workspace {
  private:
   Execution execution_;
   Array given_;
-  nb::object tensor_;
+  Scratch scratch_{};
   Buffer buffer_;
   bool pooled_ = false;
 };

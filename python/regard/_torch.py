@@ -21,6 +21,10 @@ _guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
 empty_on_host = getattr(_guards, "_empty_strided_cpu", None)
 empty_on_current_gpu = getattr(_guards, "_empty_strided_cuda", None)
 
+# Bare addresses from the caching allocator.
+allocate_on_current_gpu = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_alloc", None)
+release_on_gpu = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_delete", None)
+
 
 def empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Allocate on `like`'s device."""

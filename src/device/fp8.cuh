@@ -21,7 +21,7 @@ __device__ uint4 widen(uint2 bytes, __nv_fp8_interpretation_t format) {
       return std::bit_cast<std::uint32_t>(halves);
     } else {
       const float2 wide = __half22float2(halves);
-      return pack<Element>(wide.x, wide.y);
+      return __byte_perm(__float_as_uint(wide.x), __float_as_uint(wide.y), 0x7632);
     }
   };
   return {pair(bytes.x), pair(bytes.x >> 16U), pair(bytes.y), pair(bytes.y >> 16U)};

@@ -26,6 +26,7 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ typename Scan::TempStorage scratch;
   __shared__ unsigned bitmap[kWords];
   admit_later_grids();
+  wait_for_earlier_grids();
   const auto& [lists, batch, visibility, indices] = params;
   const int thread = static_cast<int>(threadIdx.x);
   const int sequence = static_cast<int>(blockIdx.x);
@@ -73,13 +74,13 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void load_key_lists() { load_kernel(reinterpret_cast<const void*>(key_lists_kernel), 0); }
+bool load_key_lists() { return load_small_kernel(reinterpret_cast<const void*>(key_lists_kernel)); }
 
 void launch_key_lists(const KeyLists& lists, const BatchSpans& batch, const Visibility& visibility,
-                      const TensorView& indices, cudaStream_t stream) {
+                      const TensorView& indices, cudaStream_t stream, bool overlap) {
   launch_kernel(reinterpret_cast<const void*>(key_lists_kernel),
                 Params{lists, batch, visibility, Array::of(indices)},
-                {grid_size(batch.size, batch.mean_queries()), kThreads, 0, stream},
+                {grid_size(batch.size, batch.mean_queries()), kThreads, 0, stream, overlap},
                 "launching the key lists kernel");
 }
 

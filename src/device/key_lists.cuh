@@ -32,10 +32,10 @@ struct KeyLists {
   __device__ int* of(std::int64_t flat_token) const { return keys + flat_token * length; }
 };
 
-/// Loads the kernel on the current device.
-void load_key_lists();
+/// Loads the kernel on the current device. True if it may be launched with `overlap`.
+bool load_key_lists();
 
 void launch_key_lists(const KeyLists& lists, const BatchSpans& batch, const Visibility& visibility,
-                      const TensorView& indices, cudaStream_t stream);
+                      const TensorView& indices, cudaStream_t stream, bool overlap);
 
 }  // namespace regard::device

@@ -17,8 +17,8 @@ class Passes {
  public:
   /// Loads the kernels on the current device. With no `partial_rows`, keys are never split.
   Passes(const Request& request, int partial_rows) : partial_rows_(partial_rows) {
-    if (splits()) combine_can_wait_ = load_combine();
-    if (request.batch.indices) load_key_lists();
+    if (splits()) can_wait_ = load_combine();
+    if (request.batch.indices) can_wait_ = load_key_lists();
     workspace_bytes_ = place(request, nullptr).bytes;
   }
 
@@ -33,7 +33,7 @@ class Passes {
     params.lists = arrays.lists;
     if (request.batch.indices && params.batch.size != 0) {
       launch_key_lists(params.lists, params.batch, params.visibility, request.batch.indices,
-                       static_cast<cudaStream_t>(execution.stream));
+                       static_cast<cudaStream_t>(execution.stream), can_wait_);
     }
   }
 
@@ -48,7 +48,7 @@ class Passes {
     if (!splits() || params.batch.size == 0) return;
     launch_combine({params.partials, params.batch, params.out, params.lse, params.sinks,
                     params.v_scale, params.heads, params.group, params.value_size, how.vector_rows},
-                   stream, how.overlap && combine_can_wait_);
+                   stream, how.overlap && can_wait_);
   }
 
  private:
@@ -67,7 +67,7 @@ class Passes {
   }
 
   int partial_rows_;
-  bool combine_can_wait_ = false;
+  bool can_wait_ = false;
   std::size_t workspace_bytes_ = 0;
 };
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "device/cluster.cuh"
 #include "device/ptx.cuh"
 
 namespace regard::device {
@@ -28,39 +29,45 @@ class Pipeline {
     mbarrier_wait(shared_address(&empty_[stage(step)]), lap(step) ^ 1U);
   }
 
+  __device__ SharedAddress full(std::uint32_t step) { return shared_address(&full_[stage(step)]); }
+
   /// Called by one thread. Returns the barrier that the copies of `bytes` must complete on.
   __device__ SharedAddress expect(std::uint32_t step, int bytes) {
-    const SharedAddress barrier = shared_address(&full_[stage(step)]);
-    mbarrier_arrive_expecting(barrier, bytes);
-    return barrier;
+    mbarrier_arrive_expecting(full(step), bytes);
+    return full(step);
   }
 
   /// Both of those, called by a whole warp.
   __device__ SharedAddress acquire(std::uint32_t step, int bytes) {
     wait_empty(step);
     if (elect_one()) expect(step, bytes);
-    return shared_address(&full_[stage(step)]);
+    return full(step);
   }
 
   /// For a stage that a whole warp fills itself, with stores or with `copy_async`.
   __device__ void publish(std::uint32_t step) {
     __syncwarp();
-    if (elect_one()) mbarrier_arrive(shared_address(&full_[stage(step)]));
+    if (elect_one()) mbarrier_arrive(full(step));
   }
 
   __device__ void publish_copies(std::uint32_t step) {
-    mbarrier_track_copies(shared_address(&full_[stage(step)]));
+    mbarrier_track_copies(full(step));
     publish(step);
   }
 
   // The consumers' side, called by whole warps.
 
   __device__ void wait_full(std::uint32_t step) {
-    mbarrier_wait(shared_address(&full_[stage(step)]), lap(step));
+    mbarrier_wait(full(step), lap(step));
   }
 
   __device__ void release(std::uint32_t step) {
     if (elect_one()) mbarrier_arrive(shared_address(&empty_[stage(step)]));
+  }
+
+  /// Tells the producers in the first `blocks` of the cluster.
+  __device__ void release_to(int blocks, std::uint32_t step) {
+    mbarrier_arrive_in_blocks(shared_address(&empty_[stage(step)]), blocks);
   }
 
  private:

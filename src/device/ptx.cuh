@@ -20,7 +20,15 @@ __device__ inline SharedAddress shared_address(const void* pointer) {
   return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
 }
 
-__device__ inline int lane_index() { return static_cast<int>(threadIdx.x) % kWarpSize; }
+__device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
+
+/// For code outside a kernel's hot loop: what is computed from it cannot be hoisted and kept in
+/// registers throughout.
+__device__ inline int lane_index_here() {
+  unsigned lane = 0;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return static_cast<int>(lane % kWarpSize);
+}
 
 /// Tells the compiler that all lanes hold this value, so that it may use the uniform datapath.
 __device__ inline int warp_uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
@@ -44,6 +52,16 @@ __device__ inline std::uint32_t warp_sum(std::uint32_t value) {
 #endif
 }
 
+/// The sum over this lane and those before it.
+__device__ inline std::uint32_t warp_running_sum(std::uint32_t value) {
+#pragma unroll
+  for (int step = 1; step < kWarpSize; step *= 2) {
+    const std::uint32_t before = __shfl_up_sync(kWholeWarp, value, step);
+    if (lane_index() >= step) value += before;
+  }
+  return value;
+}
+
 /// True in one lane of a converged warp, the same one each time.
 __device__ inline bool elect_one() {
   std::uint32_t elected = 0;
@@ -58,6 +76,21 @@ __device__ inline void prefetch_to_l2(const void* address) {
 /// Copies a word to shared memory in the background, and leaves its sector in L1.
 __device__ inline void copy_word_through_l1(SharedAddress to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from));
+}
+
+/// Adds, after all that this thread has written or seen written.
+__device__ inline void add_releasing(unsigned* address, unsigned value) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
+}
+
+/// Reads 16 bytes as they are at one moment, before all that this thread reads later.
+__device__ inline ulonglong2 load_acquiring(const void* address) {
+  ulonglong2 halves;
+  asm volatile("{.reg .b128 all; ld.acquire.gpu.global.b128 all, [%2]; mov.b128 {%0, %1}, all;}"
+               : "=l"(halves.x), "=l"(halves.y)
+               : "l"(address)
+               : "memory");
+  return halves;
 }
 
 // Arithmetic.
@@ -180,6 +213,11 @@ __device__ inline void barrier_arrive(int name, int threads) {
 struct TensorCoordinates {
   int x0, x1, x2, x3;
 };
+
+/// Both the address and `bytes` are multiples of 16.
+__device__ inline void prefetch_run_to_l2(const void* address, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+}
 
 __device__ inline void tma_prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");

@@ -30,6 +30,15 @@ inline void load_kernel(const void* function, int shared_bytes) {
   fail<Declined>("its kernel cannot be loaded: ", cudaGetErrorString(status));
 }
 
+/// Loads a kernel that needs no more shared memory. True if it may be launched with `overlap`: code
+/// for GPUs before SM 9.0 cannot wait for another grid.
+inline bool load_small_kernel(const void* function) {
+  load_kernel(function, 0);
+  cudaFuncAttributes attributes{};
+  check_cuda(cudaFuncGetAttributes(&attributes, function), "cudaFuncGetAttributes");
+  return attributes.ptxVersion >= 90;
+}
+
 /// A grid for a kernel that strides over `blocks` by `rows` units of work.
 inline dim3 grid_size(std::int64_t blocks, std::int64_t rows = 1) {
   return {static_cast<unsigned>(std::clamp<std::int64_t>(blocks, 1, 1 << 30)),
@@ -43,21 +52,27 @@ struct Launch {
   cudaStream_t stream;
   /// The kernel may start while the one before it runs, and calls `wait_for_earlier_grids`.
   bool overlap = false;
+  int cluster = 1;  // Blocks in each.
 };
 
 template <class Params>
 void launch_kernel(const void* function, const Params& params, const Launch& launch,
                    std::string_view what) {
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  std::array<cudaLaunchAttribute, 2> attributes{};
   cudaLaunchConfig_t config{};
   config.gridDim = launch.grid;
   config.blockDim = dim3(launch.threads);
   config.dynamicSmemBytes = launch.shared_bytes;
   config.stream = launch.stream;
-  config.attrs = &overlap;
-  config.numAttrs = launch.overlap ? 1 : 0;
+  config.attrs = attributes.data();
+  const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+    attributes.at(config.numAttrs).id = id;
+    return attributes.at(config.numAttrs++).val;
+  };
+  if (launch.overlap)
+    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
+  if (launch.cluster > 1)
+    add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(launch.cluster), 1, 1};
   std::array<void*, 1> arguments{const_cast<Params*>(&params)};  // The runtime only copies it.
   check_cuda(cudaLaunchKernelExC(&config, function, arguments.data()), what);
 }

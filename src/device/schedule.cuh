@@ -1,6 +1,7 @@
 // Dealing a batch's query tiles to a persistent grid, from the lengths as they are at run time.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 #include "device/ptx.cuh"
@@ -33,7 +34,7 @@ class TicketQueue {
   /// Starts fetching the next ticket, so that the round trip hides behind other work.
   __device__ void draw() {
     if (counter_ == nullptr) {
-      next_ += gridDim.x;
+      next_ += given_;
     } else if (lane_index() == 0) {
       next_ = given_ + atomicAdd(&counter_->drawn[queue_], 1U);
     }
@@ -41,12 +42,26 @@ class TicketQueue {
 
   __device__ std::uint32_t ticket() const { return __shfl_sync(kWholeWarp, next_, 0); }
 
+  /// For a grid that was given no tickets. A block calls it with the number that it drew, once
+  /// it has finished them and seen that none is left; it returns when all blocks' work is visible.
+  /// A block that has not started holds no ticket, so this never waits for one to find an SM.
+  __device__ void settle(unsigned tickets) const {
+    if (lane_index() == 0) {
+      add_releasing(&counter_->settled, tickets);
+      TicketCounter now;
+      do {
+        now = std::bit_cast<TicketCounter>(load_acquiring(counter_));
+      } while (now.settled != now.drawn[0]);
+    }
+    __syncwarp();
+  }
+
   /// The last block to leave resets the counter for the stream's next launch.
   __device__ void leave() const {
     if (counter_ == nullptr || lane_index() != 0) return;
     __threadfence();
     if (atomicInc(&counter_->left, gridDim.x - 1) == gridDim.x - 1) {
-      counter_->drawn[0] = counter_->drawn[1] = 0;
+      counter_->drawn[0] = counter_->drawn[1] = counter_->settled = 0;
     }
   }
 
@@ -62,7 +77,8 @@ class TicketQueue {
 /// Within those 32, heavier sequences come first, so that the grid finishes on small items, and
 /// equals keep their order in memory. Within a sequence the tiles of one part are neighbours, so
 /// that they find its keys and values in L2. A `Tiling` gives a sequence's number of `tiles` and
-/// `parts`, and its `weight`, which is under 2^27.
+/// `parts`, and its `weight`, which is under 2^27. It may ask that the last few parts go `abreast`,
+/// tile by tile, so that their long tiles all start early and the grid ends on short ones.
 class TileSchedule {
  public:
   __device__ static TileSchedule start() {
@@ -94,9 +110,21 @@ class TileSchedule {
     tile.keys = {of_owner(keys_.start), of_owner(keys_.length)};
     const std::uint32_t item = ticket - of_owner(first_ticket_);
     const std::uint32_t tiles = tiling.tiles(tile.queries);
-    tile.part = static_cast<int>(item / tiles);
+    std::uint32_t part = item / tiles;
+    std::uint32_t place = item % tiles;
+    if constexpr (requires { tiling.abreast(tile); }) {
+      const std::uint32_t abreast = tiling.abreast(tile);
+      if (abreast > 1) {
+        const std::uint32_t first = tiling.parts(tile.queries, tile.keys) - abreast;
+        if (part >= first) {
+          place = (item - first * tiles) / abreast;
+          part = first + (item - first * tiles) % abreast;
+        }
+      }
+    }
+    tile.part = static_cast<int>(part);
     // Last first: under a causal mask a sequence's last rows have the most keys.
-    tile.index = static_cast<int>(tiles - 1 - item % tiles);
+    tile.index = static_cast<int>(tiles - 1 - place);
     return true;
   }
 

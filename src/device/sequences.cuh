@@ -102,8 +102,7 @@ struct BatchSpans {
   /// Called by every thread of a grid. The schedule reads the lengths in order, all blocks at
   /// about the same time, so without this each cache miss would stall them all.
   __device__ void prefetch() const {
-    const std::int64_t sequence =
-        (std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * kPerSector;
+    const unsigned sequence = (blockIdx.x * blockDim.x + threadIdx.x) * kPerSector;
     if (sequence >= size) return;
     queries.prefetch(sequence);
     keys.prefetch(sequence);

@@ -42,30 +42,59 @@ class OnlineSoftmax {
     exponentiate(scores, scale, weights, sum_);
   }
 
-  /// `expect_larger` skips the hopeful first try.
+  /// `expect_larger` skips the hopeful first try. Without `has_output`, `output` is left alone.
   template <int kCount, int kOutputs>
   __device__ void next_tile(const float (&scores)[kCount], float scale,
                             Register (&weights)[kCount / kPerRegister], float (&output)[kOutputs],
-                            bool expect_larger = false) {
+                            bool expect_larger = false, bool has_output = true) {
     float sums[2] = {};
     if (!expect_larger) exponentiate(scores, scale, weights, sums);
-    const bool again = expect_larger || __any_sync(kWholeWarp, !(sums[0] + sums[1] <= kLargestSum));
+    const bool again = expect_larger || too_large(sums);
     if (__builtin_expect(again, 0)) {
+      float shrink[2];
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         const float raised = fmaxf(row_max(scores, row) * scale, offset_[row]);
-        const float shrink = exp2_approx(offset_[row] - raised);
+        shrink[row] = exp2_approx(offset_[row] - raised);
         offset_[row] = raised;
-        sum_[row] *= shrink;
+        sum_[row] *= shrink[row];
+      }
+      if (has_output) {
 #pragma unroll
-        for (int i = 0; i < kOutputs; ++i) {
-          if (i / 2 % 2 == row) output[i] *= shrink;
-        }
+        for (int i = 0; i < kOutputs; ++i) output[i] *= shrink[i / 2 % 2];
       }
       exponentiate(scores, scale, weights, sums);
     }
     sum_[0] += sums[0];
     sum_[1] += sums[1];
+  }
+
+  /// The hopeful try alone, on the lane's first `kRows`, for `weights` that a product is still
+  /// reading: the first `kEarly` pairs wait in spare registers until `free_weights` has returned.
+  /// If false, the tile must be done again.
+  template <int kEarly, int kRows, int kCount, class Free>
+  __device__ bool try_tile(const float (&scores)[kCount], float scale,
+                           std::uint32_t (&weights)[kCount / 2], Free free_weights) {
+    constexpr int kStep = 2 / kRows;
+    float sums[2] = {};
+    float2 early[kEarly];
+#pragma unroll
+    for (int pair = 0; pair < min(kEarly * kStep, kCount / 2); pair += kStep) {
+      float2& two = early[pair / kStep];
+      two = weigh(scores, scale, pair, sums);
+      asm volatile("" : "+f"(two.x), "+f"(two.y));
+    }
+    free_weights();
+#pragma unroll
+    for (int pair = 0; pair < kCount / 2; pair += kStep) {
+      const float2 two =
+          pair < kEarly * kStep ? early[pair / kStep] : weigh(scores, scale, pair, sums);
+      weights[pair] = pack<Element>(two.x, two.y);
+    }
+    if (too_large(sums)) return false;
+    sum_[0] += sums[0];
+    sum_[1] += sums[1];
+    return true;
   }
 
   /// Takes over the state of a warp that made these rows' weights for other channels.
@@ -95,6 +124,10 @@ class OnlineSoftmax {
   /// Under float16's largest number; bfloat16 has more room, but the output's sums need some too.
   static constexpr float kLargestSum = std::is_same_v<Element, __half> ? 0x1p15F : 0x1p24F;
 
+  __device__ static bool too_large(const float (&sums)[2]) {
+    return __any_sync(kWholeWarp, !(sums[0] + sums[1] <= kLargestSum));
+  }
+
   template <int kCount>
   __device__ static float row_max(const float (&scores)[kCount], int row) {
     float even = scores[2 * row];
@@ -109,15 +142,23 @@ class OnlineSoftmax {
     return fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, 2));
   }
 
+  /// The weights of two neighbouring scores. Each row's first pair starts its sum.
+  template <int kCount>
+  __device__ float2 weigh(const float (&scores)[kCount], float scale, int pair,
+                          float (&sums)[2]) const {
+    const int row = pair % 2;
+    const float low = exp2_approx(fmaf(scores[2 * pair], scale, -offset_[row]));
+    const float high = exp2_approx(fmaf(scores[2 * pair + 1], scale, -offset_[row]));
+    sums[row] = pair < 2 ? low + high : sums[row] + low + high;
+    return {low, high};
+  }
+
   template <int kCount>
   __device__ void exponentiate(const float (&scores)[kCount], float scale,
                                Register (&weights)[kCount / kPerRegister], float (&sums)[2]) const {
 #pragma unroll
     for (int pair = 0; pair < kCount / 2; ++pair) {
-      const int row = pair % 2;
-      const float low = exp2_approx(fmaf(scores[2 * pair], scale, -offset_[row]));
-      const float high = exp2_approx(fmaf(scores[2 * pair + 1], scale, -offset_[row]));
-      sums[row] = pair < 2 ? low + high : sums[row] + low + high;
+      const auto [low, high] = weigh(scores, scale, pair, sums);
       if constexpr (kPerRegister == 1) {
         weights[2 * pair] = low;
         weights[2 * pair + 1] = high;

@@ -8,9 +8,10 @@
 namespace regard::device {
 
 /// Zero before and after each launch.
-struct TicketCounter {
+struct alignas(16) TicketCounter {
   unsigned drawn[2];  // A kernel may keep two queues.
-  unsigned left;      // Blocks that have drawn their last ticket.
+  unsigned settled;   // Tickets of the first whose work is done, if the kernel counts them.
+  unsigned left;      // Blocks that have no more use for the counter.
 };
 
 /// A counter on the current device that only launches in this stream's order use: one for each

@@ -23,8 +23,9 @@ __device__ inline std::uint64_t matrix_descriptor(SharedAddress base, int offset
   constexpr std::uint32_t kSwizzle = kRowBytes == 128 ? 1 : kRowBytes == 64 ? 2 : 3;
   constexpr std::uint32_t kEightRows = 8 * kRowBytes;
   constexpr std::uint64_t kHigh = kEightRows >> 4 | kSwizzle << 30;
-  // Addresses count 16 bytes. They fit their 14 bits, so a constant offset is one addition.
-  const std::uint32_t low = (base >> 4) + ((offset >> 4) + (kPanelBytes >> 4 << 16));
+  // Addresses count 16 bytes. Without the block's rank in its cluster they fit their 14 bits, so a
+  // constant offset is one addition.
+  const std::uint32_t low = (base >> 4 & 0x3fff) + ((offset >> 4) + (kPanelBytes >> 4 << 16));
   return kHigh << 32 | low;
 }
 

@@ -72,7 +72,7 @@ TEST(HopperTiles, CoverEveryPagedHeadSize) {
       EXPECT_GE(tile.head_size, size);
       EXPECT_GE(tile.value_size, size);
     }
-    EXPECT_EQ(decode.rows(), 64) << size;
+    EXPECT_TRUE(decode.thin()) << size;
     EXPECT_GE(prefill.rows(), 128) << size;
   }
 }
@@ -96,14 +96,57 @@ TEST(HopperTiles, OptionsAndUnpagedDecodingGetPackedTiles) {
   EXPECT_FALSE(hopper_tile(dense({.queries = 1, .keys = 100, .kv_heads = 4})).plain());
 }
 
+TEST(HopperTiles, SmallKvHeadsDecodeTwoAtATime) {
+  const auto together = [](std::int64_t size, std::int64_t heads, std::int64_t kv_heads) {
+    return hopper_tile(paged({.keys = 512, .size = size, .heads = heads, .kv_heads = kv_heads}))
+        .kv_heads;
+  };
+  EXPECT_EQ(together(64, 32, 8), 2);
+  EXPECT_EQ(together(64, 12, 3), 1);
+  EXPECT_EQ(together(64, 96, 2), 1);
+}
+
+TEST(HopperTiles, OnlyLongRunsOfSharedKeysArePaired) {
+  const auto paired = [](std::int64_t queries, std::int64_t keys, const Options& options = {}) {
+    const Request request = paged(
+        {.batch = 2, .queries = queries, .keys = keys, .size = 128, .heads = 8, .kv_heads = 2},
+        options);
+    return hopper::prefers_pairs(request, hopper_tile(request));
+  };
+  EXPECT_TRUE(paired(4096, 4096));
+  EXPECT_FALSE(paired(512, 512));
+  EXPECT_FALSE(paired(1, 4096));
+  EXPECT_FALSE(paired(4096, 4096, {.window = {100, 0}}));
+  EXPECT_FALSE(paired(4096, 4096, {.batch_invariant = true}));
+}
+
+std::int64_t hopper_splits(const Request& request) {
+  return hopper::most_splits(request, hopper_tile(request), kMultiprocessors);
+}
+
 std::int64_t hopper_partial_rows(const Request& request) {
-  return hopper::partial_rows(request, hopper_tile(request), kMultiprocessors);
+  return hopper::partial_rows(request, hopper_tile(request), hopper_splits(request),
+                              kMultiprocessors);
+}
+
+int hopper_fixed_splits(const Request& request) {
+  return hopper::fixed_splits(request, hopper_tile(request), hopper_splits(request),
+                              kMultiprocessors);
 }
 
 TEST(HopperSplitting, OneLongDecodeCanFillTheDevice) {
   const Request request = paged({.keys = 65536, .size = 128, .heads = 4, .kv_heads = 1});
-  EXPECT_GE(hopper::most_splits(request, hopper_tile(request)), kMultiprocessors);
+  EXPECT_EQ(hopper_fixed_splits(request), kMultiprocessors);
   EXPECT_GE(hopper_partial_rows(request), 4 * kMultiprocessors);
+}
+
+TEST(HopperSplitting, TheHostSchedulesOnlyStepsThatNeedNoBalancing) {
+  const auto fixed = [](std::int64_t batch, std::int64_t keys) {
+    return hopper_fixed_splits(paged({.batch = batch, .keys = keys, .size = 128, .kv_heads = 4}));
+  };
+  EXPECT_EQ(fixed(8, 512), 1);
+  EXPECT_EQ(fixed(8, 16384), 0);
+  EXPECT_EQ(fixed(800, 512), 0);
 }
 
 TEST(HopperSplitting, WholePromptsAndShortCachesNeedNoWorkspace) {

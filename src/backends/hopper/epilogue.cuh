@@ -56,71 +56,80 @@ __device__ void write_plain_rows(const Params& params, const Work& work, int war
   }
 }
 
-/// Lane q of a quad gets word q of each of the four lanes, in their order.
-__device__ inline uint4 transpose_in_quad(uint4 words) {
-  const auto trade = [](std::uint32_t& low, std::uint32_t& high, int distance) {
-    const bool upper = (lane_index() & distance) != 0;
-    const std::uint32_t theirs = __shfl_xor_sync(kWholeWarp, upper ? low : high, distance);
-    low = upper ? theirs : low;
-    high = upper ? high : theirs;
-  };
-  trade(words.x, words.y, 1);
-  trade(words.z, words.w, 1);
-  trade(words.x, words.z, 2);
-  trade(words.y, words.w, 2);
-  return words;
-}
-
-/// Packed rows are not evenly spaced, so each quad stores its own, `kHalf` of two: as a final
-/// result or, if the keys were split, as a partial one.
-template <class Element, int kHalf, class Softmax, int kCount>
-__device__ void write_packed_row(const Params& params, const PackedWork& work, int first_row,
-                                 int first_channel, float v_scale, const Softmax& softmax,
-                                 const float (&output)[kCount]) {
-  const int lane = lane_index();
-  const int index = first_row + lane / 4 + 8 * kHalf;
-  const Row row = work.row(params, index);
-  const bool real = index < work.rows;
-  const bool reports = real && lane % 4 == 0 && first_channel == 0;
-  const float total = softmax.total(kHalf);
-  float lse = softmax.log_sum_exp(kHalf, total);
-  float factor = total == 0 ? 0 : __fdividef(1, total);
-  if (device::warp_uniform(work.cut.splits) > 1) {
-    const std::int64_t partial = work.cut.row(row.query, row.head, params.heads) + work.split;
-    if (reports) params.partials.lse[partial] = lse;
-    params.partials.write(partial, output, kHalf, factor, first_channel, real);
-    return;
-  }
-
-  const int token = work.queries.start + row.query;
-  factor *= device::add_sink(params.sinks, row.head, lse) * v_scale;
-  if (reports && params.lse)
-    *reinterpret_cast<float*>(params.lse.at(work.sequence, token, row.head)) = lse;
-  const int lane_channel = first_channel + 8 * (lane % 4);
-  const int room = real ? params.value_size - lane_channel : 0;
-  std::byte* to = params.out.at(work.sequence, token, row.head) + lane_channel * kElementBytes;
+/// Stores one of a lane's two rows, 16 channels of each quad at a time. Neighbours trade a word, so
+/// that each has eight bytes and the quad a whole sector.
+template <class Element, int kCount>
+__device__ void store_row(std::byte* to, int channels, const float (&output)[kCount], int half,
+                          float factor) {
+  const bool odd = lane_index() % 2 != 0;
+  const int lane_channel = (odd ? 8 : 0) + (lane_index() & 2) * 2;
+  to += lane_channel * kElementBytes;
 #pragma unroll
-  for (int channel = 0; channel < 2 * kCount; channel += 32) {
-    const auto pair = [&](int n) {
-      const int i = channel / 2 + 4 * n + 2 * kHalf;
-      return device::pack<Element>(output[i] * factor, output[i + 1] * factor);
-    };
-    const uint4 eight = transpose_in_quad({pair(0), pair(1), pair(2), pair(3)});
-    if (channel < room) *reinterpret_cast<uint4*>(to + channel * kElementBytes) = eight;
+  for (int channel = 0; channel < 2 * kCount; channel += 16) {
+    const int i = channel / 2 + 2 * half;
+    const std::uint32_t low = device::pack<Element>(output[i] * factor, output[i + 1] * factor);
+    const std::uint32_t high = device::pack<Element>(output[i + 4] * factor, output[i + 5] * factor);
+    const std::uint32_t theirs = __shfl_xor_sync(kWholeWarp, odd ? low : high, 1);
+    const uint2 four{odd ? theirs : low, odd ? high : theirs};
+    if (channel < channels - lane_channel) *reinterpret_cast<uint2*>(to + channel * kElementBytes) = four;
   }
 }
 
+/// Packed rows are not evenly spaced, so each quad stores its own two: as final results or, if the
+/// keys were split, as partial ones.
 template <class Element, class Softmax, int kCount>
 __device__ void write_packed_rows(const Params& params, const PackedWork& work, int first_row,
                                   int first_channel, const Softmax& softmax,
                                   const float (&output)[kCount]) {
   const int rows = device::warp_uniform(work.rows) - first_row;
   if (rows <= 0) return;
-  const float v_scale = params.v_scale.of_head(work.kv_head);
-  write_packed_row<Element, 0>(params, work, first_row, first_channel, v_scale, softmax, output);
-  if (rows > 8)
-    write_packed_row<Element, 1>(params, work, first_row, first_channel, v_scale, softmax, output);
-  __syncwarp();
+  const bool split = device::warp_uniform(work.cut.splits) > 1;
+  const int lane = device::lane_index_here();
+  const bool reports = lane % 4 == 0 && first_channel == 0;
+  const auto real = [&](int half) { return lane / 4 + 8 * half < rows; };
+  Row row[2];
+  float total[2];
+  float factor[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    row[half] = work.row(params, first_row + lane / 4 + 8 * half);
+    total[half] = softmax.total(half);
+    factor[half] = total[half] == 0 ? 0 : __fdividef(1, total[half]);
+  }
+  if (split) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (8 * half >= rows) break;
+      const std::int64_t partial = work.cut.row(row[half].query, row[half].head, params.heads) + work.split;
+      if (reports && real(half)) params.partials.lse[partial] = softmax.log_sum_exp(half, total[half]);
+      params.partials.write(partial, output, half, factor[half], first_channel, real(half));
+    }
+    __syncwarp();
+    return;
+  }
+
+  const auto place = [&](const device::Array& array, int half) {
+    return array.at(work.sequence, work.queries.start + row[half].query, row[half].head);
+  };
+  std::byte* const to[2] = {place(params.out, 0), place(params.out, 1)};
+  float v_scale = params.v_scale.value;
+  if (params.sinks || params.lse || params.v_scale.per_head) {
+    v_scale = params.v_scale.of_head(work.kv_head);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float lse = softmax.log_sum_exp(half, total[half]);
+      factor[half] *= device::add_sink(params.sinks, row[half].head, lse);
+      if (reports && real(half) && params.lse) *reinterpret_cast<float*>(place(params.lse, half)) = lse;
+    }
+    __syncwarp();
+  }
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if (8 * half >= rows) break;
+    store_row<Element>(to[half] + first_channel * kElementBytes,
+                       real(half) ? params.value_size - first_channel : 0, output, half,
+                       factor[half] * v_scale);
+  }
 }
 
 }  // namespace regard::hopper

@@ -19,19 +19,19 @@ __device__ inline int swizzled(int row, int chunk) {
 template <int kPanels, bool kFp8>
 inline constexpr int kLoadedPanels = kFp8 ? (kPanels + 1) / 2 : kPanels;
 
-/// Starts copying `rows` rows, a multiple of 8, where lane r holds the address of row r. Null
-/// rows, and all that lies past `row_bytes`, become zeros.
+inline constexpr int kGatheredRows = 8;
+
+/// Starts copying eight rows from `first` on, where lane r holds the address of row r. Null rows,
+/// and all that lies past `row_bytes`, become zeros.
 template <int kPanels, int kPanelBytes, bool kFp8 = false>
-__device__ void gather_rows(SharedAddress to, const std::byte* own, int rows, int row_bytes) {
+__device__ void gather_rows(SharedAddress to, const std::byte* own, int first, int row_bytes, int lane) {
   constexpr int kRowsAtOnce = kWarpSize / kChunksPerRow;
   constexpr int kStep = (kFp8 ? 2 : 1) * kPanelBytes;
-  const int chunk = lane_index() % kChunksPerRow;
+  const int chunk = lane % kChunksPerRow;
   const int left = row_bytes - chunk * kChunkBytes;
-#pragma unroll 1
-  for (int first = 0; first < rows; first += 2 * kRowsAtOnce) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = half * kRowsAtOnce + lane_index() / kChunksPerRow;
+    for (int half = 0; half < kGatheredRows / kRowsAtOnce; ++half) {
+      const int row = half * kRowsAtOnce + lane / kChunksPerRow;
       const std::byte* from = device::from_lane(own, first + row);
       const int real = from == nullptr ? 0 : left;
       const SharedAddress place = to + first * kWideBytes + swizzled(row, chunk);
@@ -47,7 +47,6 @@ __device__ void gather_rows(SharedAddress to, const std::byte* own, int rows, in
         }
       }
     }
-  }
 }
 
 }  // namespace regard::hopper

@@ -4,11 +4,13 @@
 #include <algorithm>
 
 #include "backends/hopper/consumer.cuh"
+#include "backends/hopper/joiner.cuh"
 #include "backends/hopper/kernels.hpp"
 #include "backends/hopper/latent_consumer.cuh"
 #include "backends/hopper/loader.cuh"
 #include "backends/hopper/producer.cuh"
 #include "backends/hopper/scheduler.cuh"
+#include "backends/hopper/warming.cuh"
 #include "backends/hopper/widener.cuh"
 #include "device/padding.cuh"
 
@@ -30,9 +32,7 @@ inline constexpr int kMostRegisters = 248;
 constexpr int registers_at_launch(TileShape shape) {
   constexpr int kQuarters = 4;  // Of an SM. Each has its own warps, and 512 registers a lane.
   const int warps = ceil_div(shape.blocks_per_sm * block_threads(shape) / kWarpSize, kQuarters);
-  // A decoding kernel leaves room for a block of the combining kernel to wait beside it.
-  const int spare = !shape.plain() && shape.warpgroups == 1 ? 64 : 0;
-  return std::min((512 - spare) / warps / 8 * 8, kMostRegisters);
+  return std::min(512 / warps / 8 * 8, kMostRegisters);
 }
 
 /// What each consumer thread can have once the producer's warpgroup has given up the rest.
@@ -70,9 +70,9 @@ __device__ void produce(const Params& params, SharedStorage<kShape>& shared, int
   if constexpr (kShape.plain()) {
     if (warp == 0) Producer<kShape>(params, shared).run();
   } else if (warp == 0) {
-    Loader<kShape>(params, shared).run();
-  } else if (warp == 1) {
     Scheduler<kShape>(params, shared).run();
+  } else if (warp <= params.loaders) {
+    Loader<kShape>(params, shared, warp - 1).run();
   } else if (params.fp8) {
     run_widener<Element, kShape>(params, shared, warp - 2);
   }
@@ -88,7 +88,9 @@ __global__ void __maxnreg__(registers_at_launch(Tile::kShape))
 
   extern __shared__ __align__(1024) std::byte shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
-  const int warp = device::warp_uniform(static_cast<int>(threadIdx.x) / kWarpSize);
+  const int warp = device::warp_uniform(static_cast<int>(threadIdx.x / kWarpSize));
+
+  const bool paired = Team<kShape>(params).paired;
 
   if (warp == Shared::kConsumerWarps && device::elect_one()) {
     if (kShape.plain() || params.box_keys != 0) prefetch_maps<kShape>(params);
@@ -97,14 +99,22 @@ __global__ void __maxnreg__(registers_at_launch(Tile::kShape))
   }
   params.batch.prefetch();
   if constexpr (!kShape.plain()) prefetch_table(params);
-  __syncthreads();
+  if (paired) {
+    device::cluster_sync();
+  } else {
+    __syncthreads();
+  }
   device::wait_for_earlier_grids();
   device::admit_later_grids();
 
   if (warp >= Shared::kConsumerWarps) {
     if constexpr (moves_registers(kShape)) device::shrink_registers<producer_registers(kShape)>();
-    produce<Element, kShape>(params, shared, warp - Shared::kConsumerWarps);
+    produce<Element, kShape>(params, shared, 
+    (warp - Shared::kConsumerWarps));
   } else {
+    if constexpr (kShape.stored_rows() == kRowsPerWarpgroup && !kShape.plain()) {
+      if (params.warming.slots != 0) warm_cache(params, blockIdx.x * Shared::kConsumerWarps + warp);
+    }
     if constexpr (moves_registers(kShape)) device::grow_registers<consumer_registers(kShape)>();
     device::write_padding(params.batch, {params.out, params.lse, params.heads, params.value_size},
                           blockIdx.x * Shared::kConsumerWarps + warp,
@@ -112,6 +122,10 @@ __global__ void __maxnreg__(registers_at_launch(Tile::kShape))
     std::conditional_t<kShape.latent(), LatentConsumer<Element, kShape>, Consumer<Element, kShape>>
         consumer(params, shared, warp);
     consumer.run();
+    if constexpr (kShape.thin()) {
+      if (shared.joins) join_splits(params, shared.grid_done, warp);
+    }
+    if (paired) device::cluster_sync();  // Each block's barriers must outlive the other's arrivals.
   }
 }
 

@@ -7,6 +7,7 @@
 
 #include "backends/hopper/epilogue.cuh"
 #include "backends/hopper/products.cuh"
+#include "backends/hopper/queries.cuh"
 #include "backends/hopper/scores.cuh"
 #include "backends/hopper/storage.cuh"
 #include "device/softmax.cuh"
@@ -19,21 +20,23 @@ class LatentConsumer {
   using Shared = PackedStorage<kShape>;
 
   __device__ LatentConsumer(const Params& params, Shared& shared, int warp)
-      : params_(params), shared_(shared), leads_(warp < 4), first_row_(warp % 4 * kRowsPerWarp) {}
+      : params_(params), shared_(shared), queries_(params, shared, warp), leads_(warp < 4),
+        first_row_(queries_.first_row(warp % 4)) {}
 
   __device__ void run() {
     if (!leads_) device::barrier_arrive(kTaken, kBoth);
     for (std::uint32_t item = 0;; ++item) {
-      shared_.wait_for_queries(item);
-      const PackedWork& work = shared_.work[item % Shared::kWorkSlots];
+      if (leads_) queries_.wait_for_work(item);
+      const PackedWork& work = shared_.wait_for_work(item);
       if (device::warp_uniform(work.key_tiles) == 0) break;
       if (leads_) {
         lead(work, item);
       } else {
-        follow(work, item);
+        follow(work);
       }
       write_packed_rows<Element>(params_, work, first_row_, leads_ ? 0 : kShape.own_channels(),
                                  softmax_, output_);
+      queries_.forget(item);
     }
     if (leads_) device::barrier_sync(kTaken, kBoth);
   }
@@ -53,15 +56,15 @@ class LatentConsumer {
     const OptionScores options(params_, work, first_row_);
     softmax_.reset();
     int first_key = device::warp_uniform(work.first_key);
+    queries_.land();
 #pragma unroll 1
     for (int tile = 0; tile < key_tiles; ++tile, first_key += kShape.keys) {
       float scores[kShape.keys / 2];
       shared_.wait_for_keys(params_, step_);
-      start_scores<Element, kShape>(scores, device::shared_address(&shared_.queries[0]), 0, keys());
+      start_scores<Element, kShape>(scores, device::shared_address(&shared_.queries), 0, keys());
       device::barrier_sync(kTaken, kBoth);
       device::wgmma_wait<0>();
       device::pin(scores);
-      if (tile == key_tiles - 1) shared_.query_pipe.release(item);
       if (active) {
         options.adjust(scores, first_key);
         softmax_.next_tile(scores, options.scale_log2(), weights_, output_,
@@ -76,13 +79,13 @@ class LatentConsumer {
       device::barrier_arrive(kGiven, kBoth);
       mix(keys(), tile != 0);
     }
+    queries_.release(item);
   }
 
-  __device__ void follow(const PackedWork& work, std::uint32_t item) {
+  __device__ void follow(const PackedWork& work) {
     constexpr int kLeadersBytes = kShape.own_channels() * kElementBytes * kShape.keys;
     const bool active = device::warp_uniform(work.rows) > first_row_;
     const int key_tiles = device::warp_uniform(work.key_tiles);
-    shared_.query_pipe.release(item);
 #pragma unroll 1
     for (int tile = 0; tile < key_tiles; ++tile) {
       shared_.wait_for_keys(params_, step_);
@@ -107,7 +110,7 @@ class LatentConsumer {
     start_output<Element, kShape>(output_, weights_, values, accumulate);
     device::wgmma_wait<0>();
     device::pin(output_);
-    shared_.key_pipe.release(step_++);
+    shared_.release(params_, shared_.key_pipe, step_++);
   }
 
   __device__ SharedAddress keys() const {
@@ -118,6 +121,7 @@ class LatentConsumer {
 
   const Params& params_;
   Shared& shared_;
+  PackedQueries<kShape> queries_;  // Only the leaders fetch them.
   bool leads_;
   int first_row_;
   std::uint32_t step_ = 0;  // Key tiles finished.

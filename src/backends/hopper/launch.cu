@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <numeric>
 
 #include "backends/hopper/params.cuh"
 #include "backends/hopper/splitting.hpp"
 #include "backends/hopper/tensor_map.hpp"
+#include "backends/hopper/tiles.hpp"
 #include "core/tensors.hpp"
 #include "device/passes.cuh"
 #include "device/runtime.hpp"
@@ -52,22 +52,16 @@ Maps make_maps(void* anchor, const Params& params, const RowStrides& strides, Ti
   } else if (params.box_keys != 0) {
     // The copy engine takes two fp8 channels for one element.
     const int per_element = params.fp8 ? 2 : 1;
-    const Box box{kWideChannels, params.box_keys};
-    maps.keys.wide = make_tensor_map(anchor, params.head_size / per_element, strides[1], box);
-    maps.values = make_tensor_map(anchor, params.value_size / per_element, strides[2], box);
+    const auto map = [&](int size, std::int64_t stride) {
+      const int channels = size / per_element;
+      const bool whole = channels * shape.kv_heads % (2 * kWideChannels) == 0;
+      return make_tensor_map(anchor, channels, stride,
+                             {.channels = kWideChannels, .rows = params.box_keys, .long_reads = whole});
+    };
+    maps.keys.wide = map(params.head_size, strides[1]);
+    maps.values = map(params.value_size, strides[2]);
   }
   return maps;
-}
-
-/// If paged, a power of two that divides both a block and a tile.
-int box_keys(const Config& config, TileShape shape) {
-  constexpr int kSmallest = 16;
-  if (config.use_sparse) return 0;
-  if (!config.block_size) return shape.keys;
-  // A window's tiles begin on a box, so a large box wastes keys.
-  const int largest = config.has_window ? 16 : 128;
-  const int keys = std::gcd(std::gcd(*config.block_size, shape.keys), largest);
-  return keys < kSmallest ? 0 : keys;
 }
 
 int table_lines(const Batch& batch) {
@@ -77,6 +71,29 @@ int table_lines(const Batch& batch) {
   const std::int64_t lines =
       (table.shape[1] * size_of(table.dtype) + kTableLineBytes - 1) / kTableLineBytes;
   return lines * batch.size <= kMostLines ? static_cast<int>(lines) : 0;
+}
+
+/// Warps. With fp8 the others widen.
+int loaders(const Params& params, TileShape shape) {
+  if (params.fp8) return 1;
+  if (params.box_keys == 0) return 3;
+  return shape.latent() ? 1 : 2;
+}
+
+/// About as much as the memory delivers while the schedule is made.
+Warming plan_warming(const Params& params, TileShape shape, int warps) {
+  std::int64_t kBytes = 12 << 20;
+  if (params.fp8 || params.lists.keys != nullptr || params.batch.size == 0) return {};
+  const int key_bytes = params.head_size * kElementBytes;
+  const int value_bytes = shape.latent() ? 0 : params.value_size * kElementBytes;
+  const bool adjacent = params.k.strides[2] == key_bytes && params.v.strides[2] == value_bytes;
+  const int heads = adjacent ? params.kv_heads : 1;
+  const std::int64_t tokens = kBytes / (std::int64_t{key_bytes + value_bytes} * params.kv_heads);
+  const auto slots = static_cast<int>(
+      std::min<std::int64_t>(std::max(warps / params.batch.size, 1), tokens / params.batch.size));
+  if (slots == 0) return {};
+  const auto each = static_cast<int>(tokens / params.batch.size / slots);
+  return {slots, each, params.kv_heads / heads, key_bytes * heads, value_bytes * heads};
 }
 
 /// All but what a run's own arrays and stream decide.
@@ -97,6 +114,9 @@ Params plan_params(const Request& request, TileShape shape) {
   params.fp8 = is_fp8(config.kv_cache_dtype);
   params.batch_invariant = config.batch_invariant;
   params.box_keys = box_keys(config, shape);
+  params.boxes = params.box_keys == 0 ? 0 : shape.stored_keys() / params.box_keys;
+  params.paired = prefers_pairs(request, shape);
+  params.loaders = loaders(params, shape);
   params.table_lines = table_lines(batch);
   params.rows_per_token = device::Divisor::of(rows_per_token(config, shape));
   params.pages = device::Pages::of(request);
@@ -109,19 +129,18 @@ Params plan_params(const Request& request, TileShape shape) {
 }
 
 /// Throws `Declined` for a batch beyond the kernel's 32-bit counts.
-int grid_blocks(const Request& request, const DeviceInfo& device, TileShape shape) {
+int grid_blocks(const Request& request, const DeviceInfo& device, TileShape shape, std::int64_t splits, int cluster) {
   const std::int64_t items = most_items(request, shape);
-  const std::int64_t splits = most_splits(request, shape);
   device::require_countable(
       std::max(request.config.batch_invariant ? items * splits : items,
                request.batch.queries.tokens * rows_per_token(request.config, shape)));
-  return static_cast<int>(std::clamp<std::int64_t>(
-      items * splits, 1, std::int64_t{device.cores} * shape.blocks_per_sm));
+  const std::int64_t clusters = device.cores * shape.blocks_per_sm / cluster;
+  return cluster * static_cast<int>(std::clamp<std::int64_t>(items * splits, 1, clusters));
 }
 
-int checked_partial_rows(const Request& request, TileShape shape, int blocks) {
+int checked_partial_rows(const Request& request, TileShape shape, std::int64_t splits, int blocks) {
   constexpr std::int64_t kMost = 1 << 26;  // A warp sums 32 such counts in 32 bits.
-  const std::int64_t rows = partial_rows(request, shape, blocks);
+  const std::int64_t rows = partial_rows(request, shape, splits, blocks);
   if (rows > kMost)
     fail<Declined>(rows, " partial results are not supported; offered: up to ", kMost);
   return static_cast<int>(rows);
@@ -135,8 +154,10 @@ class HopperPlan final : public Plan {
         strides_(row_strides(request.tensors)),
         kernel_(kernel),
         device_(device.device.index),
-        blocks_(grid_blocks(request, device, kernel.shape)),
-        passes_(request, checked_partial_rows(request, kernel.shape, blocks_)) {
+        splits_(most_splits(request, kernel.shape, device.cores)),
+        blocks_(grid_blocks(request, device, kernel.shape, splits_, cluster())),
+        passes_(request, checked_partial_rows(request, kernel.shape, splits_, blocks_)) {
+    params_.fixed_splits = fixed_splits(request, kernel.shape, splits_, blocks_);
     device::load_kernel(kernel.function, kernel.shared_bytes);
     anchor_ = find_anchor();
     params_.anchor = static_cast<const std::byte*>(anchor_);
@@ -148,11 +169,13 @@ class HopperPlan final : public Plan {
   std::string describe() const override {
     const TileShape shape = kernel_.shape;
     return concat("tiles of ", shape.rows(), shape.plain() ? " queries by " : " packed rows by ",
-                  shape.keys, " keys by ", shape.head_size, " channels, on ", blocks_, " blocks",
+                  shape.keys, " keys by ", shape.head_size, " channels, on ", blocks_, " blocks", params_.paired ? " in pairs" : "",
                   passes_.splits() ? ", keys split as needed" : "");
   }
 
  private:
+  int cluster() const { return params_.paired ? 2 : 1; }
+
   void launch(const Tensors& tensors, const Execution& execution) const override {
     const device::CurrentDevice current(device_);
     const auto stream = static_cast<cudaStream_t>(execution.stream);
@@ -165,20 +188,24 @@ class HopperPlan final : public Plan {
     params.v = array_of(tensors.v);
     params.out = array_of(tensors.out);
     params.lse = device::Array::of(tensors.lse);
-    params.counter = device::ticket_counter(device_, stream);
+    if (params.fixed_splits != 1) params.counter = device::ticket_counter(device_, stream);
+    params.joins = kernel_.shape.thin() && passes_.splits() && params.counter != nullptr;
 
     passes_.before(request(), params, execution);
+    if (kernel_.shape.thin() || kernel_.shape.latent())
+      params.warming = plan_warming(params, kernel_.shape, blocks_ * kernel_.shape.warpgroups * 4);
     // Each kernel sets itself up while the one before it drains.
     device::launch_kernel(kernel_.function, params,
-                          {dim3(blocks_), kernel_.threads, kernel_.shared_bytes, stream, true},
+                          {dim3(blocks_), kernel_.threads, kernel_.shared_bytes, stream, true, cluster()},
                           "launching the hopper kernel");
-    passes_.after(params, stream, {.vector_rows = true, .overlap = true});
+    if (!params.joins && params.fixed_splits != 1) passes_.after(params, stream, {.vector_rows = true, .overlap = true});
   }
 
   Params params_;
   RowStrides strides_;
   Kernel kernel_;
   int device_;
+  std::int64_t splits_;
   int blocks_;
   device::Passes passes_;
   void* anchor_ = nullptr;

@@ -1,4 +1,4 @@
-// The warp that loads a packed tile's keys and values: in boxes, or one by one.
+// The warps that load a packed tile's keys and values: in boxes, or one by one.
 #pragma once
 
 #include <cstddef>
@@ -9,114 +9,149 @@
 
 namespace regard::hopper {
 
-/// Keys or values, as a loader sees them.
-struct Source {
-  const device::Array& array;
-  const CUtensorMap& map;
-  const std::byte* base;
-  int size;
-};
+enum Side : std::uint8_t { kKeys, kValues };
 
 /// For keys that lie in runs: a sequence, or the blocks of a cache. Each lane finds one box, so
-/// one read of the block table serves several tiles.
+/// one read of the block table serves several tiles, and a tile takes few instructions: each of
+/// them delays the consumer warps that share its quarter of the SM.
+///
+/// Of two loaders, one takes the keys and the other the values. The blocks of a pair take panels in
+/// turn, each for both.
 template <TileShape kShape>
 class BoxedKeys {
  public:
-  __device__ BoxedKeys(const Params& params, const PackedWork& work)
+  __device__ BoxedKeys(const Params& params, const PackedWork& work, int loader)
       : params_(params),
         work_(work),
+        loader_(loader),
         // A cache that one tile reads should not push out of L2 what others will need.
-        policy_(device::cache_policy(work.first_row == 0 &&
-                                     work.queries.length * params.rows_per_token.value <=
-                                         kShape.rows())),
-        span_(kWarpSize * params.box_keys / kShape.keys * kShape.keys),
-        first_(work.first_key) {
+        policy_(device::cache_policy(device::warp_uniform(
+            work.first_row == 0 &&
+            work.queries.length * params.rows_per_token.value <= Team<kShape>(params).rows()))),
+        own_key_(work.first_key + lane_index() / kShape.kv_heads * params.box_keys) {
     locate();
   }
 
-  template <int kPanels, class Pipe>
-  __device__ void send(const Source& source, SharedAddress to, Pipe& pipe,
-                       std::uint32_t step) const {
-    constexpr int kPanelBytes = kShape.keys * kWideBytes;
+  template <int kPanels, Side kSide, class Pipe>
+  __device__ void send(SharedAddress to, Pipe& pipe, std::uint32_t step) const {
+    if (!takes(kSide)) return;
     const int panels = params_.fp8 ? kLoadedPanels<kPanels, true> : kPanels;
-    const int place = lane_index() * params_.box_keys - sent_;
-    const int shift = rows_shifted();
-    device::TensorCoordinates at = box_at(
-        params_, place_.in(source.array, source.base) - max(shift, 0) * source.array.strides[1],
-        shift);
-    const SharedAddress barrier = pipe.acquire(step, panels * kPanelBytes);
-    if (place >= 0 && place < kShape.keys) {
-      to += place * kWideBytes;
-#pragma unroll 1
-      for (int panel = 0; panel < panels; ++panel) {
-        device::tma_load(to, source.map, at, barrier, policy_);
-        to += params_.fp8 ? 2 * kPanelBytes : kPanelBytes;
-        at.x0 += kWideChannels;
-      }
+    const SharedAddress barrier = pipe.acquire(step, kShape.kv_heads * panels * kPanelBytes);
+    const Team<kShape> team(params_);
+    if (team.paired) {
+      send_boxes<kPanels, kSide, 2, 1>(to, barrier, team.rank() ^ kSide);
+    } else if (params_.fp8) {
+      send_boxes<kLoadedPanels<kPanels, true>, kSide, 1, 2>(to, barrier, 0);
+    } else {
+      send_boxes<kPanels, kSide, 1, 1>(to, barrier, 0);
     }
-    __syncwarp();
   }
 
   __device__ void advance() {
-    sent_ += kShape.keys;
-    if (sent_ < span_) return;
-    first_ += span_;
+    sent_ += params_.boxes;
+    if (sent_ + params_.boxes <= kWarpSize) return;
+    own_key_ += sent_ / kShape.kv_heads * params_.box_keys;
     sent_ = 0;
     locate();
   }
 
  private:
-  __device__ int own_key() const { return first_ + lane_index() * params_.box_keys; }
+  static constexpr int kPanelBytes = kShape.keys * kWideBytes;
+
+  __device__ bool takes(Side side) const { return params_.loaders == 1 || loader_ == side; }
+
+  /// Panels `first`, `first + kBlocks` and so on, which land `kSpread` panels apart.
+  template <int kPanels, Side kSide, int kBlocks, int kSpread>
+  __device__ void send_boxes(SharedAddress to, SharedAddress barrier, int first) const {
+    const CUtensorMap& map = kSide == kKeys ? params_.maps.keys.wide : params_.maps.values;
+    to += first * kPanelBytes;
+#pragma unroll 1
+    for (int box = 0; box < params_.boxes; box += kShape.kv_heads) {
+#pragma unroll
+      for (int head = 0; head < kShape.kv_heads; ++head) {
+        const auto found = [&](int own) { return __shfl_sync(kWholeWarp, own, sent_ + box + head); };
+        device::TensorCoordinates at{first * kWideChannels, found(boxes_[kSide].x1),
+                                     found(boxes_[kSide].x2), found(boxes_[kSide].x3)};
+        if (!device::elect_one()) continue;
+#pragma unroll
+        for (int panel = 0; panel < kPanels; panel += kBlocks, at.x0 += kBlocks * kWideChannels) {
+          // One product spans a panel of each head's keys, or all panels of all values.
+          const int slot = kSide == kKeys ? panel * kShape.kv_heads + head : head * kPanels + panel;
+          const SharedAddress place = to + slot * kSpread * kPanelBytes;
+          if constexpr (kBlocks == 1) {
+            device::tma_load(place, map, at, barrier, policy_);
+          } else if (panel + 1 < kPanels || first == 0) {
+            device::tma_load_for_pair(place, map, at, barrier, policy_);
+          }
+        }
+      }
+      to += params_.box_keys * kWideBytes;
+    }
+  }
 
   __device__ void locate() {
-    const int key = max(own_key(), work_.run.begin);
-    place_ = params_.pages.locate(params_.pages.table.at(work_.sequence),
-                                  key < work_.run.end ? key : -1);
+    const int key = max(own_key_, work_.run.begin);
+    const device::KeyPlace place =
+        params_.pages.locate(params_.pages.table.at(work_.sequence), key < work_.run.end ? key : -1);
+    const int shift = rows_shifted(place);
+    const auto box_in = [&](const device::Array& array) {
+      const std::byte* base = work_.base(params_, array, lane_index() % kShape.kv_heads);
+      return box_at(params_, place.in(array, base) - max(shift, 0) * array.strides[1], shift);
+    };
+    if (takes(kKeys)) boxes_[kKeys] = box_in(params_.k);
+    if (takes(kValues) && !kShape.latent()) boxes_[kValues] = box_in(params_.v);
   }
 
   /// The box's first row in its map. Either end of a box can be cut off, though not both.
-  __device__ int rows_shifted() const {
-    if (!params_.pages.holds(place_)) return params_.box_keys;
-    if (own_key() < work_.run.begin) return own_key() - work_.run.begin;
-    return max(own_key() + params_.box_keys - work_.run.end, 0);
+  __device__ int rows_shifted(device::KeyPlace place) const {
+    const int early = own_key_ - work_.run.begin;
+    const int late = max(own_key_ + params_.box_keys - work_.run.end, 0);
+    return !params_.pages.holds(place) ? params_.box_keys : early < 0 ? early : late;
   }
 
   const Params& params_;
   const PackedWork& work_;
+  int loader_;
   std::uint64_t policy_;
-  int span_;      // The keys that the lanes' boxes cover, in whole tiles.
-  int first_;     // The first of those.
-  int sent_ = 0;  // How many of them.
-  device::KeyPlace place_;
+  int own_key_;   // The first of this lane's box.
+  int sent_ = 0;  // Lanes whose boxes are loaded.
+  device::TensorCoordinates boxes_[2];
 };
 
 /// For `indices`, and for blocks too small or odd to make good boxes. Lists are read two tiles
-/// ahead and the block table one.
+/// ahead and the block table one. The loaders take eight rows at a time, in turn.
 template <TileShape kShape>
 class GatheredKeys {
  public:
-  __device__ GatheredKeys(const Params& params, const PackedWork& work)
+  __device__ GatheredKeys(const Params& params, const PackedWork& work, int loader)
       : params_(params),
         work_(work),
+        loader_(loader),
         list_(params.lists.keys == nullptr ? nullptr : params.lists.of(work.listed_token(params))),
         column_(work.first_key + lane_index()) {
     name_keys();
     advance();
   }
 
-  template <int kPanels, class Pipe>
-  __device__ void send(const Source& source, SharedAddress to, Pipe& pipe,
-                       std::uint32_t step) const {
+  template <int kPanels, Side kSide, class Pipe>
+  __device__ void send(SharedAddress to, Pipe& pipe, std::uint32_t step) const {
     constexpr int kPanelBytes = kShape.keys * kWideBytes;
+    const device::Array& array = kSide == kKeys ? params_.k : params_.v;
+    const int size = kSide == kKeys ? params_.head_size : params_.value_size;
+    const std::byte* base = work_.base(params_, array);
     pipe.wait_empty(step);
+    int first = loader_ * kGatheredRows;
 #pragma unroll
-    for (int n = 0; n < kOwnKeys; ++n, to += kWarpSize * kWideBytes) {
-      const std::byte* own = params_.pages.row(places_[n], source.array, source.base);
+    for (int n = 0; n < kOwnKeys; ++n, to += kWarpSize * kWideBytes, first -= kWarpSize) {
+      const std::byte* own = params_.pages.row(places_[n], array, base);
       const int rows = min(kShape.keys - n * kWarpSize, kWarpSize);
-      if (params_.fp8) {
-        gather_rows<kPanels, kPanelBytes, true>(to, own, rows, source.size);
-      } else {
-        gather_rows<kPanels, kPanelBytes>(to, own, rows, source.size * kElementBytes);
+#pragma unroll 1
+      for (; first < rows; first += params_.loaders * kGatheredRows) {
+        if (params_.fp8) {
+          gather_rows<kPanels, kPanelBytes, true>(to, own, first, size, lane_index());
+        } else {
+          gather_rows<kPanels, kPanelBytes>(to, own, first, size * kElementBytes, lane_index());
+        }
       }
     }
     pipe.publish_copies(step);
@@ -144,6 +179,7 @@ class GatheredKeys {
 
   const Params& params_;
   const PackedWork& work_;
+  int loader_;
   const int* list_;
   int column_;
   int keys_[kOwnKeys];
@@ -153,23 +189,23 @@ class GatheredKeys {
 /// With this many key tiles of an item left to load, the scheduler draws the next: late enough
 /// that it goes to a block about to be free, early enough not to be awaited.
 template <TileShape kShape>
-inline constexpr int kDrawAhead = kShape.rows() == kRowsPerWarpgroup ? 2 : 3;
+inline constexpr int kDrawAhead = kShape.rows() <= kRowsPerWarpgroup ? 2 : 3;
 
 template <TileShape kShape>
 class Loader {
  public:
   using Shared = PackedStorage<kShape>;
 
-  __device__ Loader(const Params& params, Shared& shared) : params_(params), shared_(shared) {}
+  __device__ Loader(const Params& params, Shared& shared, int index)
+      : params_(params), shared_(shared), index_(index) {}
 
   __device__ void run() {
     for (std::uint32_t item = 0;; ++item) {
-      shared_.work_pipe.wait_full(item);
-      const PackedWork& work = shared_.work[item % Shared::kWorkSlots];
-      if (work.key_tiles == 0) break;
+      const PackedWork& work = shared_.wait_for_work(item);
+      if (device::warp_uniform(work.key_tiles) == 0) break;
       if (params_.box_keys != 0) {
         load<BoxedKeys<kShape>>(work, item);
-      } else {
+      } else if constexpr (kShape.kv_heads == 1) {
         load<GatheredKeys<kShape>>(work, item);
       }
     }
@@ -179,21 +215,16 @@ class Loader {
  private:
   template <class Keys>
   __device__ void load(const PackedWork& work, std::uint32_t item) {
-    const auto base = [&](const device::Array& array) {
-      return params_.pages.base(array, work.sequence, work.keys.start, work.kv_head);
-    };
-    Keys keys(params_, work);
+    Keys keys(params_, work, index_);
     const int key_tiles = device::warp_uniform(work.key_tiles);
 #pragma unroll 1
     for (int left = key_tiles;; ++step_) {
-      if (left == min(key_tiles, kDrawAhead<kShape>)) shared_.work_pipe.release(item);
+      if (index_ == 0 && left == min(key_tiles, kDrawAhead<kShape>)) shared_.demand.publish(item);
       const int stage = shared_.key_pipe.stage(step_);
-      keys.template send<kShape.wide_panels()>(
-          {params_.k, params_.maps.keys.wide, base(params_.k), params_.head_size},
+      keys.template send<kShape.wide_panels(), kKeys>(
           device::shared_address(&shared_.keys[stage]), shared_.key_pipe, step_);
       if constexpr (!kShape.latent()) {
-        keys.template send<kShape.value_panels()>(
-            {params_.v, params_.maps.values, base(params_.v), params_.value_size},
+        keys.template send<kShape.value_panels(), kValues>(
             device::shared_address(&shared_.values[stage]), shared_.value_pipe, step_);
       }
       if (--left == 0) break;
@@ -204,6 +235,7 @@ class Loader {
 
   const Params& params_;
   Shared& shared_;
+  int index_;
   std::uint32_t step_ = 0;  // Key tiles sent.
 };
 

@@ -43,6 +43,15 @@ struct Maps {
 
 inline constexpr int kTableLineBytes = 128;
 
+/// What each warp asks L2 for at the start: see warming.cuh.
+struct Warming {
+  int slots;   // For each sequence; 0 if nothing is asked for.
+  int tokens;  // In a slot.
+  int pieces;  // Of a token's keys that are contiguous: 1, or one for each KV head.
+  int key_bytes;
+  int value_bytes;  // Both of one piece.
+};
+
 struct Params {
   Maps maps;
   const std::byte* anchor;
@@ -67,9 +76,17 @@ struct Params {
 
   // Plain tiles use none of what follows.
 
+  static constexpr bool vector_rows = true;  // NOLINT(readability-identifier-naming): as in `Combine`.
+
   bool fp8;
+  bool paired;  // The two blocks of a cluster work on one tile of twice the rows.
+  bool joins;   // The kernel joins its own partial results.
+  int loaders;  // Warps.
+  int fixed_splits;  // See splitting.hpp.
   bool batch_invariant;
   int box_keys;     // In one box of the copy engine; 0 if keys are gathered one by one.
+  int boxes;        // In one panel of a tile, over all its KV heads.
+  Warming warming;
   int table_lines;  // In a row of the block table; 0 if it is not worth prefetching.
   device::Divisor rows_per_token;
   device::Pages pages;
@@ -81,6 +98,23 @@ struct Params {
   device::Scale k_scale;
   device::Scale v_scale;
 };
+
+/// The block's place among those that share tiles.
+template <TileShape kShape>
+struct Team {
+  int paired;
+
+  __device__ explicit Team(const Params& params) : paired(kShape.can_pair() && params.paired) {}
+
+  __device__ int blocks() const { return 1 + paired; }
+  __device__ int rank() const { return static_cast<int>(blockIdx.x) & paired; }
+  __device__ int rows() const { return kShape.rows() << paired; }
+  __device__ unsigned index() const { return blockIdx.x >> paired; }
+  __device__ unsigned count() const { return gridDim.x >> paired; }
+};
+
+/// Named barriers, after those with which warpgroups take turns.
+enum Barrier : std::uint8_t { kQueriesLanded = 5, kBlockDone };
 
 /// A plain query tile, as the consumers need it.
 struct Work {
@@ -103,7 +137,7 @@ struct Row {
 /// A packed query tile with one run of its keys. With `indices`, keys are places in a list.
 struct PackedWork {
   int key_tiles;  // As in `Work`.
-  int rows;       // That are real; at least 1.
+  int rows;       // That are real, over both blocks of a pair; at least 1.
   int first_key;
   int first_row;  // Within the sequence.
   int sequence;
@@ -119,6 +153,16 @@ struct PackedWork {
     const int place = first_row + min(index, rows - 1);
     const int query = params.rows_per_token.divide(place);
     return {query, kv_head * params.group + place - query * params.rows_per_token.value};
+  }
+
+  __device__ const std::byte* query_row(const Params& params, int index) const {
+    const Row place = row(params, index);
+    return params.q.at(sequence, queries.start + place.query, place.head);
+  }
+
+  /// Of keys or values, for the tile's KV head `nth`.
+  __device__ const std::byte* base(const Params& params, const device::Array& array, int nth = 0) const {
+    return params.pages.base(array, sequence, keys.start, kv_head + nth);
   }
 
   __device__ int position(int query) const { return keys.length - queries.length + query; }

@@ -1,11 +1,10 @@
-// The warp that draws packed tiles from the schedule, announces them and loads their queries.
+// The warp that draws packed tiles from the schedule, and announces them to its block or pair.
 #pragma once
 
 #include <cstdint>
 
-#include "backends/hopper/gather.cuh"
 #include "backends/hopper/loader.cuh"
-#include "backends/hopper/splitting.cuh"
+#include "backends/hopper/planners.cuh"
 #include "backends/hopper/storage.cuh"
 
 namespace regard::hopper {
@@ -18,70 +17,140 @@ class Scheduler {
 
   __device__ Scheduler(const Params& params, Shared& shared) : params_(params), shared_(shared) {}
 
-  /// In a mixed batch, half of the blocks begin on the wide sequences and half on the thin ones,
-  /// so that the tensor cores and the memory are busy at once. Each then helps the other half.
   __device__ void run() {
-    params_.batch.warm(0, device::shared_address(&shared_.discarded));
-    Tiling tiling(params_);
-    const unsigned queues = tiling.mixed() && params_.counter != nullptr ? 2 : 1;
-#pragma unroll 1
-    for (unsigned pass = 0; pass < queues; ++pass) {
-      const unsigned which = (blockIdx.x + pass) & (queues - 1);
-      if (queues == 2) tiling.serve(which == 0 ? Tiling::kWide : Tiling::kThin);
-      device::TicketQueue queue(params_.counter, static_cast<int>(which),
-                                queues == 1 ? gridDim.x : (gridDim.x + 1 - which) / 2,
-                                blockIdx.x >> (queues - 1));
-      if (pass != 0) queue.draw();
-      serve(tiling, queue);
+    if constexpr (kShape.thin()) {
+      run_thin();
+    } else if (Team<kShape>(params_).rank() == 0) {
+      run_wide();
     }
-    PackedWork& last = shared_.work[item_ % Shared::kWorkSlots];
-    last.key_tiles = last.rows = 0;
-    shared_.work_pipe.publish(item_);
     device::TicketQueue(params_.counter).leave();
-    shared_.query_pipe.wait_empty(item_);
-    shared_.query_pipe.publish(item_);
     device::copy_async_wait_all();
   }
 
  private:
-  __device__ void serve(const Tiling& tiling, device::TicketQueue& queue) {
-    device::TileSchedule schedule = device::TileSchedule::start();
-    PartialRows partial_rows;
-    for (device::QueryTile tile; schedule.find(params_.batch, tiling, queue.ticket(), tile);) {
-      PackedWork& work = shared_.work[item_ % Shared::kWorkSlots];
-      const device::Cut cut = partial_rows.cut(params_, tiling, tile);
-      if (tile.part >= cut.splits * params_.kv_heads) {  // A run of a sequence that found no room.
-        queue.draw();
-        continue;
-      }
-      if (lane_index() == 0) describe(work, tile, cut);
-      shared_.work_pipe.publish(item_);
-      const bool brief = work.key_tiles <= kDrawAhead<kShape>;
-      if (brief) queue.draw();
-      send_queries(work);
-      shared_.work_pipe.wait_empty(++item_);
-      if (!brief) queue.draw();
+  __device__ Tiling read_batch() {
+    params_.batch.warm(0, device::shared_address(&shared_.discarded));
+    return Tiling(params_);
+  }
+
+  /// In a mixed batch, half of the blocks begin on the wide sequences and half on the thin ones,
+  /// so that the tensor cores and the memory are busy at once. Each then helps the other half.
+  __device__ void run_wide() {
+    const Team<kShape> team(params_);
+    Tiling tiling = read_batch();
+    const int own = static_cast<int>(team.index() % 2);
+    if (tiling.mixed() && params_.counter != nullptr) tiling.serve(own);
+#pragma unroll 1
+    for (;; tiling.serve(own ^ 1)) {
+      const int which = tiling.queue();
+      const bool all = which == Tiling::kAll;
+      device::TicketQueue queue(params_.counter, all ? 0 : which,
+                                all ? team.count() : (team.count() + 1 - which) / 2,
+                                all ? team.index() : team.index() / 2);
+      if (which == (own ^ 1)) queue.draw();
+      BatchPlanner<kShape> planner(params_, tiling);
+      serve(planner, queue);
+      if (which != own) break;
+    }
+    announce_end();
+    if (params_.partials.cuts != nullptr && team.index() == 0) BatchPlanner<kShape>(params_, tiling).record();
+  }
+
+  /// To join its own results, the grid draws even its first tickets, and settles them at the end.
+  __device__ void run_thin() {
+    device::TicketQueue queue(params_.counter, 0, params_.joins ? 0 : gridDim.x, blockIdx.x);
+    if (params_.joins) queue.draw();
+    if (params_.fixed_splits != 0) {
+      FixedPlanner<kShape> planner(params_);
+      serve_thin(planner, queue, planner.splits_any());
+    } else {
+      const Tiling tiling = read_batch();
+      BatchPlanner<kShape> planner(params_, tiling);
+      serve_thin(planner, queue, tiling.splits_any());
     }
   }
 
+  /// Every block that joins records the same cuts, so that it can prepare before the others finish.
+  template <class Planner>
+  __device__ void serve_thin(Planner& planner, device::TicketQueue& queue, bool splits_any) {
+    const unsigned tickets = serve(planner, queue);
+    const bool joins = params_.joins && splits_any;
+    if (lane_index() == 0) shared_.joins = joins;
+    announce_end();
+    const bool combined = !params_.joins && params_.partials.cuts != nullptr;
+    if (joins || (combined && blockIdx.x == 0)) planner.record();
+    if (!joins) return;
+    device::barrier_sync(kBlockDone, device::kWarpgroupSize + kWarpSize);
+    queue.settle(tickets);
+    shared_.grid_done.publish(0);
+  }
+
+  /// Returns the number of tickets that it took, the last of which was past the end.
+  template <class Planner>
+  __device__ unsigned serve(Planner& planner, device::TicketQueue& queue) {
+    unsigned tickets = 1;
+    device::Cut cut{};
+    for (device::QueryTile tile; planner.find(queue.ticket(), tile, cut); ++tickets) {
+      // A sequence with no queries, or a run of one that found no room.
+      if (tile.part >= cut.splits * tile_heads<kShape>(params_)) {
+        queue.draw();
+        continue;
+      }
+      PackedWork& work = free_slot();
+      if (lane_index() == 0) describe(work, tile, cut);
+      announce(work);
+      const bool brief = work.key_tiles <= kDrawAhead<kShape>;
+      if (brief) queue.draw();
+      if (item_ != 0) {
+        for (const PackedWork& each : shared_.work[item_ % Shared::kWorkSlots]) prefetch_queries(each);
+      }
+      shared_.demand.wait_full(item_++);
+      if (!brief) queue.draw();
+    }
+    return tickets;
+  }
+
+  __device__ PackedWork& free_slot() {
+    shared_.work_pipe.wait_empty(item_);
+    return shared_.work[item_ % Shared::kWorkSlots][0];
+  }
+
+  __device__ void announce(const PackedWork& work) {
+    if constexpr (kShape.kv_heads > 1) {
+      if (lane_index() == 0) ++(shared_.work[item_ % Shared::kWorkSlots][1] = work).kv_head;
+    }
+    shared_.work_pipe.publish(item_);
+    if (Team<kShape>(params_).paired) {
+      device::send_to_block(1, reinterpret_cast<const std::uint32_t*>(&work), sizeof(work) / 4,
+                            shared_.work_pipe.full(item_));
+    }
+  }
+
+  __device__ void announce_end() {
+    PackedWork& last = free_slot();
+    if (lane_index() == 0) last.key_tiles = last.rows = 0;
+    announce(last);
+  }
+
   __device__ void describe(PackedWork& work, const device::QueryTile& tile, device::Cut cut) const {
-    if (params_.partials.cuts != nullptr && tile.part == 0 && tile.index == 0)
-      params_.partials.cuts[tile.sequence] = cut;
+    const int heads = tile_heads<kShape>(params_);
+    const bool whole = cut.splits == 1;  // Then the divisions, which are slow, are not needed.
     work.sequence = tile.sequence;
     work.queries = tile.queries;
     work.keys = tile.keys;
     work.cut = cut;
-    work.split = static_cast<int>(static_cast<unsigned>(tile.part) / params_.kv_heads);
-    work.kv_head = tile.part - work.split * params_.kv_heads;
-    work.first_row = tile.index * kShape.rows();
+    work.split = whole ? 0 : static_cast<int>(static_cast<unsigned>(tile.part) / heads);
+    work.kv_head = (tile.part - work.split * heads) * kShape.kv_heads;
+    const int tile_rows = Team<kShape>(params_).rows();
+    work.first_row = tile.index * tile_rows;
     const device::Divisor& per_token = params_.rows_per_token;
     const int first = per_token.divide(work.first_row);
     KeyRange all{};
     if (params_.lists.keys != nullptr) {
-      work.rows = min(first * per_token.value + params_.group - work.first_row, kShape.rows());
+      work.rows = min(first * per_token.value + params_.group - work.first_row, tile_rows);
       all.end = params_.lists.counts[work.listed_token(params_)];
     } else {
-      work.rows = min(tile.queries.length * per_token.value - work.first_row, kShape.rows());
+      work.rows = min(tile.queries.length * per_token.value - work.first_row, tile_rows);
       all = params_.visibility.seen_by_any(
           tile.sequence, work.position(first),
           work.position(per_token.divide(work.first_row + work.rows - 1)), tile.keys.length);
@@ -95,7 +164,7 @@ class Scheduler {
     }
     // Runs are whole key tiles, so only the true ends need a mask.
     const unsigned tiles = ceil_div(max(all.end - origin, 0), kShape.keys);
-    const unsigned each = tiles / cut.splits;
+    const unsigned each = whole ? tiles : tiles / cut.splits;
     const unsigned longer = tiles - each * cut.splits;
     const unsigned split = work.split;
     const int own = static_cast<int>(each + (split < longer ? 1 : 0));
@@ -104,34 +173,14 @@ class Scheduler {
     work.key_tiles = max(own, 1);
   }
 
-  /// Warps without a real row leave their scores alone, so their queries are not written.
-  __device__ void send_queries(const PackedWork& work) {
-    auto& pipe = shared_.query_pipe;
-    const int rows = round_up(work.rows, kRowsPerWarp);
+  __device__ void prefetch_queries(const PackedWork& work) const {
     const int row_bytes = params_.head_size * kElementBytes;
-    const auto own_row = [&](int first) -> const std::byte* {
-      const Row row = work.row(params_, first + lane_index());
-      const std::byte* address =
-          params_.q.at(work.sequence, work.queries.start + row.query, row.head);
-      return first + lane_index() < work.rows ? address : nullptr;
-    };
-    if (kShape.query_stages == 1 && item_ != 0) {  // The consumers will be waiting for this load.
 #pragma unroll 1
-      for (int first = 0; first < rows; first += kWarpSize) {
-        const std::byte* row = own_row(first);
-        for (int byte = 0; row != nullptr && byte < row_bytes; byte += kWideBytes)
-          device::prefetch_to_l2(row + byte);
-        __syncwarp();
-      }
+    for (int index = device::lane_index_here(); index < work.rows; index += kWarpSize) {
+      const std::byte* row = work.query_row(params_, index);
+      for (int byte = 0; byte < row_bytes; byte += kWideBytes) device::prefetch_to_l2(row + byte);
     }
-    pipe.wait_empty(item_);
-    const SharedAddress to = device::shared_address(&shared_.queries[pipe.stage(item_)]);
-#pragma unroll 1
-    for (int first = 0; first < rows; first += kWarpSize) {
-      gather_rows<kShape.wide_panels(), kShape.rows() * kWideBytes>(
-          to + first * kWideBytes, own_row(first), min(rows - first, kWarpSize), row_bytes);
-    }
-    pipe.publish_copies(item_);
+    __syncwarp();
   }
 
   const Params& params_;

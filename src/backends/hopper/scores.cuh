@@ -50,15 +50,20 @@ class OptionScores {
     const bool usable = scale_log2 >= FLT_MIN && scale_log2 <= FLT_MAX;
     changed_ = __any_sync(kWholeWarp, params.softcap != 0 || params.alibi_slopes || !usable);
     scale_ = changed_ ? scale : scale_log2;
+    const int positions[2] = {work.position(row(0).query), work.position(row(1).query)};
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      seen_[half] = work.run;
-      if (params.lists.keys != nullptr) continue;
-      const int position = work.position(row(half).query);
-      seen_[half] =
-          params.visibility.seen_by_any(work.sequence, position, position, work.keys.length);
-      seen_[half].end = min(seen_[half].end, work.run.end);
+    for (int half = 0; half < 2; ++half)
+      seen_[half] = params.visibility.band.seen_by(positions[half], work.keys.length);
+    if (params.visibility.prefix_count != 0) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        seen_[half] = params.visibility.seen_by_any(work.sequence, positions[half], positions[half],
+                                                    work.keys.length);
+      }
     }
+#pragma unroll
+    for (KeyRange& seen : seen_)
+      seen = params.lists.keys != nullptr ? work.run : KeyRange{seen.begin, min(seen.end, work.run.end)};
     clear_ = {__reduce_max_sync(kWholeWarp, max(seen_[0].begin, seen_[1].begin)),
               __reduce_min_sync(kWholeWarp, min(seen_[0].end, seen_[1].end))};
   }
@@ -68,9 +73,14 @@ class OptionScores {
   /// Under ALiBi nearly every tile has a larger maximum than the one before.
   __device__ bool rising() const { return static_cast<bool>(params_.alibi_slopes); }
 
+  /// Whether the scores of these keys need no adjusting.
+  __device__ bool leaves(int first_key, int keys) const {
+    return first_key >= clear_.begin && first_key + keys <= clear_.end && !changed_;
+  }
+
   template <int kCount>
   __device__ void adjust(float (&scores)[kCount], int first_key) const {
-    if (first_key >= clear_.begin && first_key + 2 * kCount <= clear_.end && !changed_) return;
+    if (leaves(first_key, 2 * kCount)) return;
     if (changed_) {
       scale_and_cap(scores);
       if (params_.alibi_slopes) add_alibi(scores, first_key);

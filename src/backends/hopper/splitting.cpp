@@ -24,10 +24,10 @@ int rows_per_token(const Config& config, TileShape shape) {
 std::int64_t most_items(const Request& request, TileShape shape) {
   const Config& config = request.config;
   return device::most_tiles(request, rows_per_token(config, shape), shape.rows()) *
-         (shape.plain() ? config.num_heads : config.num_kv_heads);
+         (shape.plain() ? config.num_heads : config.num_kv_heads / shape.kv_heads);
 }
 
-std::int64_t most_splits(const Request& request, TileShape shape) {
+std::int64_t most_splits(const Request& request, TileShape shape, int multiprocessors) {
   const Batch& batch = request.batch;
   if (shape.plain() || batch.size == 0) return 1;
   // The caller's bound is only a hint, and must not change an invariant result.
@@ -38,15 +38,31 @@ std::int64_t most_splits(const Request& request, TileShape shape) {
   }
   if (keys_follow_queries(batch)) return 1;
   std::int64_t keys = batch.keys.max_length;
-  if (batch.indices) keys = std::min(keys, batch.indices.shape[2]);
+  const auto items = static_cast<double>(most_items(request, shape));
+  if (batch.indices) {
+    // Lists are mostly full, and so alike.
+    if (4 * items >= 3 * multiprocessors) return 1;
+    keys = std::min(keys, batch.indices.shape[2]);
+  }
   if (batch.window.left != Window::kUnbounded)
     keys = std::min(keys, batch.window.left + shape.rows());
   const int run = std::max(shortest_run(1) / shape.keys, 1) * shape.keys;
-  return keys <= std::int64_t{kFewestRuns} * run ? 1 : divide_up(keys, run);
+  // Some 56 blocks draw all that the memory gives. If sequences are half as long as they may be,
+  // splitting saves only this share of the longest one's time.
+  const double saved = 1 - std::min(items / 112, 0.5);
+  return saved * static_cast<double>(keys) <= kSplittingCost ? 1 : divide_up(keys, run);
 }
 
-std::int64_t partial_rows(const Request& request, TileShape shape, int blocks) {
-  const std::int64_t splits = most_splits(request, shape);
+int fixed_splits(const Request& request, TileShape shape, std::int64_t splits, int blocks) {
+  const auto& [config, batch, tensors, validate] = request;
+  const bool one_tile_each = batch.queries.tokens * rows_per_token(config, shape) <= shape.rows();
+  if (!shape.thin() || !one_tile_each || batch.size == 0 || config.batch_invariant) return 0;
+  const int heads = config.num_kv_heads / shape.kv_heads;
+  if (batch.size == 1) return static_cast<int>(std::clamp<std::int64_t>(blocks / heads, 1, splits));
+  return splits == 1 && batch.size * heads <= blocks ? 1 : 0;
+}
+
+std::int64_t partial_rows(const Request& request, TileShape shape, std::int64_t splits, int blocks) {
   if (splits == 1) return 0;
   const Config& config = request.config;
   const std::int64_t tokens = device::query_tokens(request);
@@ -55,7 +71,7 @@ std::int64_t partial_rows(const Request& request, TileShape shape, int blocks) {
   // Rounding up can at most double a sequence's number of runs.
   const std::int64_t mean_rows =
       divide_up(tokens, request.batch.size) * rows_per_token(config, shape);
-  const std::int64_t per_block =
+  const std::int64_t per_block = shape.kv_heads *
       std::min<std::int64_t>(mean_rows * (kPartialRowsPerBlock / kRowsPerWarp),
                              std::max(kPartialRowsPerBlock, shape.rows()));
   return std::min(tokens * config.num_heads * std::min(splits, blocks * per_block),

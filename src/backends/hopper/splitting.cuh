@@ -10,6 +10,23 @@
 
 namespace regard::hopper {
 
+/// KV heads, counting those of one tile as one.
+template <TileShape kShape>
+__device__ int tile_heads(const Params& params) {
+  return static_cast<int>(static_cast<unsigned>(params.kv_heads) / kShape.kv_heads);
+}
+
+/// Of the sequence's last query tile; at least 1.
+template <TileShape kShape>
+__device__ int most_key_tiles(const Params& params, Span queries, Span keys) {
+  const KeyRange seen = params.visibility.band.seen_by_any(
+      keys.length - min(queries.length, Team<kShape>(params).rows()), keys.length - 1, keys.length);
+  // The width of `indices` follows the batch, so it may not decide an invariant result.
+  const bool listed = params.lists.keys != nullptr && !params.batch_invariant;
+  const int count = seen.end - seen.begin;
+  return ceil_div(max(listed ? min(count, params.lists.length) : count, 1), kShape.keys);
+}
+
 /// For the schedule: a packed tile is one item for each KV head and run of keys.
 ///
 /// A block's share is the batch's key tiles over the number of blocks. If runs of about one share
@@ -31,37 +48,54 @@ class PackedTiling {
       present |= 1U << queue_of(queries);
     });
     mixed_ = __reduce_or_sync(kWholeWarp, present) == (1U << kWide | 1U << kThin);
+    splits_any_ = params.batch_invariant;
     if (params.batch_invariant) return;
     for (int step = kWarpSize / 2; step > 0; step /= 2)
       total += __shfl_xor_sync(kWholeWarp, total, step);
-    const float share = kSlack * __fdividef(total * static_cast<float>(params.kv_heads),
-                                            static_cast<float>(gridDim.x));
+    const float share = kSlack * __fdividef(total * static_cast<float>(heads()),
+                                            static_cast<float>(team().count()));
     coarse_ = max(__float2int_ru(share), 1);
 
     std::uint32_t items = 0;
     int longest = 0;
+    bool cut = false;
     for_each_sequence([&](Span queries, Span keys) {
-      items += tiles(queries) * parts(queries, keys);
-      longest = max(longest, ceil_div(key_tiles(queries, keys), splits(queries, keys)));
+      const int ways = splits(queries, keys);
+      items += tiles(queries) * ways;
+      longest = max(longest, ceil_div(key_tiles(queries, keys), ways));
+      cut |= ways > 1;
     });
-    const std::uint32_t waves = (device::warp_sum(items) + gridDim.x - 1) / gridDim.x;
-    if (std::int64_t{waves} * __reduce_max_sync(kWholeWarp, longest) > coarse_)
-      fine_per_row_ = share / kPartialRowsPerBlock;
+    const std::uint32_t waves = ceil_div(device::warp_sum(items) * heads(), team().count());
+    const bool uneven = std::int64_t{waves} * __reduce_max_sync(kWholeWarp, longest) > coarse_
+        ;
+    if (uneven) fine_per_row_ = share / kPartialRowsPerBlock;
+    splits_any_ = uneven || __any_sync(kWholeWarp, cut);
   }
 
+  /// False only if no sequence is split.
+  __device__ bool splits_any() const { return splits_any_; }
+
   /// Whether the batch has both wide and thin sequences.
-  __device__ bool mixed() const { return kShape.rows() > kRowsPerWarpgroup && mixed_; }
-  __device__ void serve(Queue queue) { queue_ = queue; }
+  __device__ bool mixed() const { return kShape.rows() > kRowsPerWarpgroup && mixed_ && !team().paired; }
+  __device__ void serve(int queue) { queue_ = static_cast<Queue>(queue); }
+  __device__ Queue queue() const { return queue_; }
 
   __device__ int tiles(Span queries) const {
     if (kShape.rows() > kRowsPerWarpgroup && queue_ != kAll && queue_ != queue_of(queries))
       return 0;
-    return ceil_div(rows(queries), kShape.rows());
+    return (ceil_div(rows(queries), kShape.rows()) + team().paired) >> team().paired;
   }
   __device__ int parts(Span queries, Span keys) const {
-    return params_.kv_heads * splits(queries, keys);
+    return heads() * splits(queries, keys);
   }
   __device__ int weight(Span keys) const { return ceil_div(keys.length, kShape.keys); }
+
+  /// A prompt's causal tiles differ in length. Two waves of them are enough to end evenly, and
+  /// their keys still fit L2.
+  __device__ int abreast(const device::QueryTile& tile) const {
+    if (kShape.rows() <= kRowsPerWarpgroup || tile.keys.length / 2 > tile.queries.length) return 1;
+    return min(ceil_div(2 * team().count(), tiles(tile.queries)), heads());
+  }
 
   __device__ int splits(Span queries, Span keys) const {
     if (params_.partials.cuts == nullptr) return 1;
@@ -71,7 +105,7 @@ class PackedTiling {
       return min(ceil_div(steps, kInvariantRun / kShape.keys), kInvariantSplits);
     }
     // A partial result costs in proportion to its rows.
-    const int tile_rows = min(rows(queries), kShape.rows());
+    const int tile_rows = min(rows(queries), team().rows());
     const int fine =
         __float2int_ru(fine_per_row_ * static_cast<float>(max(tile_rows, kRowsPerWarp)));
     return ceil_div(steps, max(min(fine, coarse_), max(shortest_run(tile_rows) / kShape.keys, 1)));
@@ -80,6 +114,9 @@ class PackedTiling {
  private:
   /// Runs may be this much longer than a share, rather than leave a few over for another wave.
   static constexpr float kSlack = 1.125F;
+
+  __device__ int heads() const { return tile_heads<kShape>(params_); }
+  __device__ Team<kShape> team() const { return Team<kShape>(params_); }
 
   template <class Visit>
   __device__ void for_each_sequence(Visit visit) const {
@@ -98,63 +135,14 @@ class PackedTiling {
     return rows(queries) <= kRowsPerWarpgroup ? kThin : kWide;
   }
 
-  /// Of the sequence's last query tile; at least 1.
-  __device__ int key_tiles(Span queries, Span keys) const {
-    const KeyRange seen = params_.visibility.band.seen_by_any(
-        keys.length - min(queries.length, kShape.rows()), keys.length - 1, keys.length);
-    // The width of `indices` follows the batch, so it may not decide an invariant result.
-    const bool listed = params_.lists.keys != nullptr && !params_.batch_invariant;
-    const int count = seen.end - seen.begin;
-    return ceil_div(max(listed ? min(count, params_.lists.length) : count, 1), kShape.keys);
-  }
+  __device__ int key_tiles(Span queries, Span keys) const { return most_key_tiles<kShape>(params_, queries, keys); }
 
   const Params& params_;
   int coarse_ = 1;  // Key tiles in a run.
   float fine_per_row_ = INFINITY;
   bool mixed_ = false;
+  bool splits_any_ = false;
   Queue queue_ = kAll;
-};
-
-/// Gives each split sequence its rows among the partial results, in the batch's order.
-class PartialRows {
- public:
-  /// For groups of 32 sequences in rising order. One that finds no room is not split.
-  template <class Tiling>
-  __device__ device::Cut cut(const Params& params, const Tiling& tiling,
-                             const device::QueryTile& tile) {
-    const int splits = tiling.splits(tile.queries, tile.keys);
-    if (splits == 1) return {1, 0};
-    const std::uint32_t too_many = params.partials.rows + 1;
-    const auto wanted = [&](Span queries, int ways) -> std::uint32_t {
-      return ways == 1
-                 ? 0
-                 : min(std::int64_t{queries.length} * params.heads * ways, std::int64_t{too_many});
-    };
-    while (tile.sequence >= group_ + kWarpSize) {
-      group_ += kWarpSize;
-      std::uint32_t own = 0;
-      if (const int sequence = group_ + lane_index(); sequence < params.batch.size) {
-        const Span queries = params.batch.queries.span(sequence);
-        own = wanted(queries, tiling.splits(queries, params.batch.keys.span(sequence)));
-      }
-      std::uint32_t through = own;
-#pragma unroll
-      for (int step = 1; step < kWarpSize; step *= 2) {
-        const std::uint32_t before = __shfl_up_sync(kWholeWarp, through, step);
-        if (lane_index() >= step) through += before;
-      }
-      first_ = taken_ + through - own;
-      taken_ = min(taken_ + __shfl_sync(kWholeWarp, through, kWarpSize - 1), too_many);
-    }
-    const std::uint32_t first = __shfl_sync(kWholeWarp, first_, tile.sequence - group_);
-    if (first + wanted(tile.queries, splits) >= too_many) return {1, 0};
-    return {splits, static_cast<int>(first)};
-  }
-
- private:
-  int group_ = -kWarpSize;
-  std::uint32_t taken_ = 0;
-  std::uint32_t first_ = 0;  // Of this lane's sequence.
 };
 
 }  // namespace regard::hopper

@@ -18,10 +18,10 @@ using TileBytes = std::byte[round_up(kBytes, 1024)];
 
 template <TileShape kShape>
 struct TileSizes {
-  static constexpr int kQueryBytes = kShape.rows() * kShape.stored_depth() * kElementBytes;
-  static constexpr int kKeyBytes = kShape.keys * kShape.stored_depth() * kElementBytes;
+  static constexpr int kQueryBytes = kShape.stored_rows() * kShape.stored_depth() * kElementBytes;
+  static constexpr int kKeyBytes = kShape.stored_keys() * kShape.stored_depth() * kElementBytes;
   static constexpr int kValuePanelBytes = kShape.keys * kShape.value_panel * kElementBytes;
-  static constexpr int kValueBytes = kShape.value_panels() * kValuePanelBytes;
+  static constexpr int kValueBytes = kShape.kv_heads * kShape.value_panels() * kValuePanelBytes;
   static constexpr int kConsumerWarps = kShape.warpgroups * kRowsPerWarpgroup / kRowsPerWarp;
 };
 
@@ -29,16 +29,18 @@ template <TileShape kShape>
 struct PlainStorage : TileSizes<kShape> {
   using Sizes = TileSizes<kShape>;
 
-  /// A `Work` is read until its output is written, which is after the next tile's queries land.
-  static constexpr int kWorkSlots = kShape.query_stages + 2;
+  static constexpr int kQueryStages = 2;
 
-  TileBytes<Sizes::kQueryBytes> queries[kShape.query_stages];
+  /// A `Work` is read until its output is written, which is after the next tile's queries land.
+  static constexpr int kWorkSlots = kQueryStages + 2;
+
+  TileBytes<Sizes::kQueryBytes> queries[kQueryStages];
   TileBytes<Sizes::kKeyBytes> keys[kShape.stages];
   TileBytes<Sizes::kValueBytes> values[kShape.stages];
   std::byte staging[Sizes::kConsumerWarps][kRowsPerWarp * kShape.staging_pitch() * kElementBytes];
   Work work[kWorkSlots];
   std::uint32_t discarded[kWarpSize];  // Written and never read.
-  device::Pipeline<kShape.query_stages> query_pipe;
+  device::Pipeline<kQueryStages> query_pipe;
   device::Pipeline<kShape.stages> key_pipe;
   device::Pipeline<kShape.stages> value_pipe;
 
@@ -48,16 +50,14 @@ struct PlainStorage : TileSizes<kShape> {
     value_pipe.init(Sizes::kConsumerWarps);
   }
 
-  __device__ SharedAddress queries_of(std::uint32_t item) {
-    return device::shared_address(&queries[query_pipe.stage(item)]);
-  }
-
-  __device__ void wait_for_queries(std::uint32_t item) { query_pipe.wait_full(item); }
   __device__ void wait_for_keys(const Params& /*params*/, std::uint32_t step) {
     key_pipe.wait_full(step);
   }
   __device__ void wait_for_values(const Params& /*params*/, std::uint32_t step) {
     value_pipe.wait_full(step);
+  }
+  __device__ void release(const Params& /*params*/, device::Pipeline<kShape.stages>& ring, std::uint32_t step) {
+    ring.release(step);
   }
 };
 
@@ -77,50 +77,51 @@ struct PackedStorage : TileSizes<kShape> {
   using Sizes = TileSizes<kShape>;
   using Ring = device::Pipeline<kShape.stages>;
 
-  /// One more than for a plain tile: a `PackedWork` is written before its queries have a stage.
-  static constexpr int kWorkSlots = kShape.query_stages + 3;
+  static constexpr int kWorkSlots = 4;
 
-  TileBytes<Sizes::kQueryBytes> queries[kShape.query_stages];
+  TileBytes<Sizes::kQueryBytes> queries;
   TileBytes<Sizes::kKeyBytes> keys[kShape.stages];
   std::conditional_t<kShape.latent(), Handover<kShape>,
                      TileBytes<std::max(Sizes::kValueBytes, 1)>[kShape.stages]>
       values;
-  PackedWork work[kWorkSlots];
-  device::Pipeline<1> work_pipe;  // From the scheduler to the loader and the widening warps.
-  device::Pipeline<kShape.query_stages> query_pipe;
+  PackedWork work[kWorkSlots][kShape.kv_heads];
+  device::Pipeline<kWorkSlots> work_pipe;  // All follow it, and the consumers release it.
   Ring key_pipe;
   Ring value_pipe;
-  Ring widened_keys;  // Only their full barriers are used.
+  // Of these four, only the full barriers are used.
+  device::Pipeline<1> demand;  // The first loader asks the scheduler for more.
+  device::Pipeline<1> grid_done;  // All partial results are visible.
+  Ring widened_keys;
   Ring widened_values;
   std::uint32_t discarded;
-  SharedAddress first_queries;
+  SharedAddress queries_address;
+  bool joins;  // Known once the work has ended: the grid has partial results to join.
 
   __device__ void init(const Params& params) {
-    first_queries = device::shared_address(&queries[0]);
-    work_pipe.init(params.fp8 ? 1 + kWideningWarps : 1);
-    query_pipe.init(Sizes::kConsumerWarps);
-    key_pipe.init(Sizes::kConsumerWarps);
-    if constexpr (!kShape.latent()) value_pipe.init(Sizes::kConsumerWarps);
+    const int consumers = Sizes::kConsumerWarps * Team<kShape>(params).blocks();
+    const int producers = params.box_keys == 0 ? params.loaders : 1;
+    queries_address = device::shared_address(&queries);
+    work_pipe.init(consumers);
+    demand.init(1);
+    if constexpr (kShape.thin()) grid_done.init(1);
+    key_pipe.init(consumers, producers);
+    if constexpr (!kShape.latent()) value_pipe.init(consumers, producers);
     if (params.fp8) {
       widened_keys.init(1, kWideningWarps);
       widened_values.init(1, kWideningWarps);
     }
   }
 
-  /// From a constant address the compiler would make all of the queries' descriptors once, and keep
-  /// them in registers that large heads cannot spare. So a lone stage's is read each time.
-  __device__ SharedAddress queries_of(std::uint32_t item) {
-    return kShape.query_stages == 1 && kShape.wide_panels() > 2
-               ? device::warp_uniform(first_queries)
-               : device::shared_address(&queries[query_pipe.stage(item)]);
+  __device__ const PackedWork& wait_for_work(std::uint32_t item, int kv_head = 0) {
+    work_pipe.wait_full(item);
+    return work[item % kWorkSlots][kv_head];
+  }
+
+  __device__ void release(const Params& params, Ring& ring, std::uint32_t step) {
+    ring.release_to(Team<kShape>(params).blocks(), step);
   }
 
   // What threads copied reaches the tensor cores only through a fence.
-
-  __device__ void wait_for_queries(std::uint32_t item) {
-    query_pipe.wait_full(item);
-    device::fence_async_proxy();
-  }
 
   __device__ void wait_for_keys(const Params& params, std::uint32_t step) {
     (params.fp8 ? widened_keys : key_pipe).wait_full(step);

@@ -31,15 +31,25 @@ struct TileShape {
   int stages = 2;  // Of keys, and of values.
   Kind kind = Kind::plain;
   int value_size = head_size;
-  int query_stages = 2;
+  int kv_heads = 1;     // Side by side in each product. Each warp keeps the columns of its own.
 
   constexpr bool plain() const { return kind == Kind::plain; }
   constexpr bool latent() const { return kind == Kind::latent; }
 
-  constexpr int rows() const { return (latent() ? 1 : warpgroups) * kRowsPerWarpgroup; }
+  /// For decoding: memory sets its pace, and it joins split keys itself.
+  constexpr bool thin() const { return kind == Kind::packed && warpgroups == 1; }
 
-  /// Of the output, in one warpgroup.
-  constexpr int own_channels() const { return latent() ? value_size / warpgroups : value_size; }
+  /// Whether two blocks can take neighbouring rows and share each load of keys.
+  constexpr bool can_pair() const { return !plain() && !thin(); }
+
+  constexpr int stored_rows() const { return (latent() ? 1 : warpgroups) * kRowsPerWarpgroup; }
+  constexpr int rows() const { return stored_rows() / kv_heads; }  // For each KV head.
+
+  /// The columns of the two products, in one warpgroup.
+  constexpr int stored_keys() const { return keys * kv_heads; }
+  constexpr int own_channels() const {
+    return latent() ? value_size / warpgroups : value_size * kv_heads;
+  }
 
   /// Queries and keys have wide panels. A plain tile has one narrow panel for what is left.
   constexpr int depth() const { return round_up(head_size, 16); }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 #include "backends/hopper/splitting.hpp"
 
@@ -99,11 +100,11 @@ bool fits_plain(const Config& config) {
          !config.has_kv_scale;
 }
 
-/// Whether every sequence seems to fit the rows of one warpgroup.
-bool is_thin(const Request& request) {
+/// Whether every sequence seems to fit this many packed rows.
+bool fits_rows(const Request& request, int rows) {
   const auto& [config, batch, tensors, validate] = request;
   const int group = config.num_heads / config.num_kv_heads;
-  if (config.use_sparse) return group <= kRowsPerWarpgroup;
+  if (config.use_sparse) return group <= rows;
   if (config.batch_invariant || batch.size == 0) return false;
   std::int64_t longest = batch.queries.max_length;
   if (batch.queries.layout == Layout::ragged && longest >= batch.queries.tokens) {
@@ -111,7 +112,7 @@ bool is_thin(const Request& request) {
     const bool even = batch.queries.tokens % batch.size == 0 || batch.queries.tokens < batch.size;
     longest = even ? batch.queries.tokens / batch.size : batch.queries.tokens - batch.size + 1;
   }
-  return longest * group <= kRowsPerWarpgroup;
+  return longest * group <= rows;
 }
 
 /// Plain tiles cost less to start, and have exact sizes for vision heads. Packed ones share keys
@@ -132,26 +133,62 @@ bool prefers_packed(const Request& request, int multiprocessors) {
   if (grouped && queries < kRowsPerWarpgroup) return true;
   const double plain_items = static_cast<double>(batch.size) * config.num_heads *
                              std::ceil(queries / (2 * kRowsPerWarpgroup));
-  const bool worth_splitting = keys > kFewestRuns * shortest_run(kRowsPerWarp);
+  const bool worth_splitting = keys > kSplittingCost;
   return worth_splitting && (queries <= kRowsPerWarp || plain_items < multiprocessors);
+}
+
+/// The memory is slow to deliver rows as short as one small head's, so two KV heads go together if
+/// the copy engine can load them.
+bool suits_two_kv_heads(const Request& request, TileShape shape) {
+  const Config& config = request.config;
+  return config.num_kv_heads % 2 == 0 && config.kv_cache_dtype == config.dtype &&
+         box_keys(config, shape) != 0 && fits_rows(request, shape.rows());
 }
 
 std::size_t choose_packed(const Request& request) {
   const Config& config = request.config;
-  const auto fits = [&](const Tile& tile) {
-    return !tile.shape.plain() && tile.shape.head_size >= config.head_size &&
-           tile.shape.value_size >= config.value_size;
+  const bool thin = fits_rows(request, kRowsPerWarpgroup);
+  const auto suits = [&](const Tile& tile) {
+    const TileShape& shape = tile.shape;
+    return !shape.plain() && shape.head_size >= config.head_size &&
+           shape.value_size >= config.value_size && (shape.latent() || shape.thin() == thin) &&
+           (shape.kv_heads == 1 || suits_two_kv_heads(request, shape));
   };
-  const bool thin = is_thin(request);
-  return std::ranges::find_if(
-             kTiles,
-             [&](const Tile& tile) {
-               return fits(tile) && (tile.shape.latent() || (tile.shape.warpgroups == 1) == thin);
-             }) -
-         kTiles.begin();
+  return std::ranges::find_if(kTiles, suits) - kTiles.begin();
 }
 
 }  // namespace
+
+/// If paged, a power of two that divides both a block and a tile.
+int box_keys(const Config& config, TileShape shape) {
+  constexpr int kSmallest = 16;
+  if (config.use_sparse) return 0;
+  if (!config.block_size) return shape.keys;
+  // A window's tiles begin on a box, so a large box wastes keys.
+  const int largest = config.has_window ? 16 : 128;
+  const int keys = std::gcd(std::gcd(*config.block_size, shape.keys), largest);
+  return keys < kSmallest ? 0 : keys;
+}
+
+/// Both blocks walk all the keys that either needs, and each waits for the slower. That costs less
+/// than it saves only on long runs of keys, and a decoding sequence would leave one block idle.
+bool prefers_pairs(const Request& request, TileShape shape) {
+  const auto& [config, batch, tensors, validate] = request;
+  if (!shape.can_pair() || batch.size == 0 || config.batch_invariant || config.has_window ||
+      config.kv_cache_dtype != config.dtype || box_keys(config, shape) == 0) {
+    return false;
+  }
+  const int group = config.num_heads / config.num_kv_heads;
+  const double queries = mean_length(batch.queries, batch.size);
+  if (shape.latent()) return std::fmod(queries * group, 2 * shape.rows()) == 0;
+  constexpr double kLongRun = 2048;
+  constexpr double kMostWasted = 1.0 / 32;
+  const double keys = mean_length(batch.keys, batch.size);
+  const bool all_prompts = 2 * queries >= static_cast<double>(batch.queries.max_length) &&
+                           queries * group >= 8 * shape.rows();
+  return all_prompts && shape.value_size <= kLargestPlainHead && keys >= kLongRun &&
+         shape.rows() <= kMostWasted * keys * group;
+}
 
 std::size_t choose_tile(const Request& request, int multiprocessors) {
   return fits_plain(request.config) && !prefers_packed(request, multiprocessors)

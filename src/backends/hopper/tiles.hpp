@@ -18,12 +18,12 @@ struct Tile {
 };
 
 inline constexpr int kLargestHead = 256;  // Apart from latent attention's.
-inline constexpr TileShape kLatentTile{576, 2, 64, 1, kWideChannels, 2, Kind::latent, 512, 1};
+inline constexpr TileShape kLatentTile{576, 2, 64, 1, kWideChannels, 2, Kind::latent, 512};
 
 constexpr Tile packed(int head_size, int value_size, int warpgroups, int keys, int blocks_per_sm,
-                      int stages, int query_stages) {
+                      int stages, int kv_heads = 1) {
   return {{head_size, warpgroups, keys, blocks_per_sm, kWideChannels, stages, Kind::packed,
-           value_size, query_stages}};
+           value_size, kv_heads}};
 }
 
 /// Each kind in order of head size; the last of each size is for the longest sequences.
@@ -44,20 +44,27 @@ inline constexpr std::array kTiles{
     Tile{{128, 1, 48, 2, 64, 2}, 2600, 650},    //
     Tile{{128, 2, 128, 1, 64, 2}, 1700, 1475},  //
     Tile{{128, 3, 64, 1, 64, 2}, 1300, 1050},   //
-    // head size, value size, warpgroups, keys, blocks an SM, stages, query stages
-    packed(64, 64, 1, 128, 2, 3, 1),    //
-    packed(64, 64, 3, 96, 1, 4, 2),     //
-    packed(96, 96, 2, 128, 1, 2, 2),    //
-    packed(128, 128, 1, 64, 2, 3, 1),   //
-    packed(128, 128, 2, 128, 1, 2, 2),  //
-    packed(192, 128, 2, 128, 1, 2, 1),  //
-    packed(256, 256, 1, 64, 1, 3, 1),   //
-    packed(256, 256, 2, 64, 1, 2, 1),   //
+    // head size, value size, warpgroups, keys, blocks an SM, stages, KV heads
+    packed(64, 64, 1, 64, 2, 3, 2),  //
+    packed(64, 64, 1, 128, 2, 3),    //
+    packed(64, 64, 3, 96, 1, 4),     //
+    packed(96, 96, 2, 128, 1, 3),    //
+    packed(128, 128, 1, 64, 2, 3),   //
+    packed(128, 128, 2, 128, 1, 3),  //
+    packed(192, 128, 2, 128, 1, 2),  //
+    packed(256, 256, 1, 64, 1, 3),   //
+    packed(256, 256, 2, 64, 1, 2),   //
     Tile{kLatentTile},
 };
 
 /// The index in `kTiles` of the tile that should finish first. Lengths lie on the device, so this
 /// goes by their mean and the caller's bounds; any tile gives right results for any lengths.
 std::size_t choose_tile(const Request& request, int multiprocessors);
+
+/// The keys in one box of the copy engine; 0 if they must be gathered one by one.
+int box_keys(const Config& config, TileShape shape);
+
+/// Whether blocks should work in pairs that share their keys, which halves the reads of L2.
+bool prefers_pairs(const Request& request, TileShape shape);
 
 }  // namespace regard::hopper

@@ -58,11 +58,8 @@ __device__ void run_widener(const Params& params, PackedStorage<kShape>& shared,
     widened.publish(step);
   };
   for (std::uint32_t item = 0;; ++item) {
-    shared.work_pipe.wait_full(item);
-    const int key_tiles =
-        device::warp_uniform(shared.work[item % PackedStorage<kShape>::kWorkSlots].key_tiles);
+    const int key_tiles = device::warp_uniform(shared.wait_for_work(item).key_tiles);
     if (key_tiles == 0) return;
-    shared.work_pipe.release(item);
 #pragma unroll 1
     for (int tile = 0; tile < key_tiles; ++tile, ++step) {
       const int stage = Ring::stage(step);

@@ -1,0 +1,38 @@
+// Keeping the memory busy while a decoding kernel works out its schedule.
+#pragma once
+
+#include <cstddef>
+
+#include "backends/hopper/params.cuh"
+
+namespace regard::hopper {
+
+/// Has L2 fetch a few tokens' keys and values, which some block is sure to need. `warp` counts over
+/// the grid. The tokens are spread evenly, so that no block later runs on hits alone and leaves the
+/// memory idle.
+__device__ inline void warm_cache(const Params& params, unsigned warp) {
+  const auto& [slots, tokens, pieces, key_bytes, value_bytes] = params.warming;
+  const int sequence = static_cast<int>(warp % params.batch.size);
+  const int slot = static_cast<int>(warp / params.batch.size);
+  if (slot >= slots) return;
+  const Span keys = params.batch.keys.span(sequence);
+  if (params.batch.queries.span(sequence).length == 0) return;
+  const KeyRange seen = params.visibility.band.seen_by(keys.length - 1, keys.length);
+  const int stride = ceil_div(max(seen.end - seen.begin, 0), slots);
+  const int first = seen.begin + slot * stride;
+  const int count = min(min(tokens, stride), seen.end - first) * pieces;
+  for (int index = lane_index(); index < count; index += kWarpSize) {
+    const device::KeyPlace place =
+        params.pages.locate(params.pages.table.at(sequence), first + index / pieces);
+    if (!params.pages.holds(place)) continue;
+    const auto fetch = [&](const device::Array& array, int bytes) {
+      const std::byte* base = params.pages.base(array, sequence, keys.start, index % pieces);
+      if (bytes != 0) device::prefetch_run_to_l2(place.in(array, base), bytes);
+    };
+    fetch(params.k, key_bytes);
+    fetch(params.v, value_bytes);
+  }
+  __syncwarp();
+}
+
+}  // namespace regard::hopper
