@@ -1,6 +1,7 @@
 """Shows that the conformance suite can fail: plants one fault at a time, and expects it caught.
 
-Run it with the Python of `make test`. It builds a copy of the library in build/faults.
+Run it with the Python of `make test`. It builds a copy of the library for each fault, and so that
+a machine with no GPU can build them for one that has, `--step` does half of the work.
 """
 
 import argparse
@@ -9,11 +10,15 @@ import re
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 COPY, BUILD = ROOT / "build/faults/source", ROOT / "build/faults/build"
+LIBRARIES = ROOT / "build/faults/libraries"
+SOUND = LIBRARIES / "sound.so"
+ON_THE_CPU = ["cpu", "reference"]
 
 
 class Fault(NamedTuple):
@@ -23,9 +28,21 @@ class Fault(NamedTuple):
     right: str
     wrong: str
 
+    @property
+    def library(self) -> Path:
+        return LIBRARIES / f"{self.backend}-{self.name.replace(' ', '-')}.so"
+
 
 REFERENCE = "src/backends/reference/backend.cpp"
 WALK, ROWS = "src/backends/cpu/kernel/walk.hpp", "src/backends/cpu/kernel/rows.hpp"
+HOPPER, CUDA = "src/backends/hopper/launch.cu", "src/backends/cuda/launch.cu"
+GRAPH_KEY, SLOTS = "src/backends/cudnn/graph_key.cpp", "src/backends/cudnn/slots.cu"
+
+VISIBILITY = "device::Visibility::of(request);"
+WIDER = f"{VISIBILITY} ++params.visibility.band.left;"
+LAUNCH = "passes_.before(request(), params, execution);"
+NARROWED = f"for (auto& stride : params.v.strides) stride = static_cast<unsigned>(stride); {LAUNCH}"
+OFFSET = "sequence * place.sequence_stride + start * place.token_stride"
 
 FAULTS = [
     Fault("reference", "window", REFERENCE, "key < query.position", "key <= query.position"),
@@ -43,54 +60,80 @@ FAULTS = [
     Fault("cpu", "scale", WALK, "call.batch.scale * ", ""),
     Fault("cpu", "k_scale", WALK, " * scale_at(call.batch.k_scale, kv_head)", ""),
     Fault("cpu", "32-bit offset", ROWS, "starts[i] + offset", "starts[i] + unsigned(offset)"),
+    Fault("hopper", "window", HOPPER, VISIBILITY, WIDER),
+    Fault("hopper", "scale", HOPPER, "scale_log2(batch.scale)", "scale_log2(1)"),
+    Fault("hopper", "32-bit offset", HOPPER, LAUNCH, NARROWED),
+    Fault("cuda", "window", CUDA, VISIBILITY, WIDER),
+    Fault("cuda", "scale", CUDA, "scale_log2(batch.scale)", "scale_log2(1)"),
+    Fault("cuda", "32-bit offset", CUDA, LAUNCH, NARROWED),
+    Fault("cudnn", "window", GRAPH_KEY, "kUnbounded : reach;", "kUnbounded : reach + (reach > 0);"),
+    Fault("cudnn", "scale", GRAPH_KEY, ".scale = scale,", ".scale = 1,"),
+    Fault("cudnn", "32-bit offset", SLOTS, f"{OFFSET};", f"({OFFSET}) & 0x7fffffff;"),
 ]
 
 
-def copy_sources() -> None:
+def compile_to(library: Path) -> None:
+    jobs = str(os.cpu_count())
+    subprocess.run(["cmake", "--build", BUILD, "--parallel", jobs], check=True, stdout=2)
+    shutil.copy(BUILD / "libregard.so", library)
+
+
+def build(faults: list[Fault]) -> None:
     shutil.rmtree(COPY.parent, ignore_errors=True)
     for folder in ("cmake", "include", "src"):
         shutil.copytree(ROOT / folder, COPY / folder)
     shutil.copy(ROOT / "CMakeLists.txt", COPY)
-    subprocess.run(["cmake", "-S", COPY, "-B", BUILD, "-DREGARD_CUDA=OFF"], check=True, stdout=2)
+    LIBRARIES.mkdir()
+    cuda = "OFF" if all(fault.backend in ON_THE_CPU for fault in faults) else "ON"
+    settings = [f"-DREGARD_CUDA={cuda}", "-DREGARD_CUDA_ARCHITECTURES=90-real"]
+    subprocess.run(["cmake", "-S", COPY, "-B", BUILD, *settings], check=True, stdout=2)
+    compile_to(SOUND)
+    for fault in faults:
+        path = COPY / fault.path
+        text = path.read_text()
+        if text.count(fault.right) != 1:
+            raise RuntimeError(f"{fault.path} must hold '{fault.right}' exactly once")
+        path.write_text(text.replace(fault.right, fault.wrong))
+        compile_to(fault.library)
+        path.write_text(text)
 
 
-def first_failure(backend: str) -> str | None:
-    """Builds the copy and runs the suite on it. Returns the test that failed, if one did."""
-    jobs = str(os.cpu_count())
-    subprocess.run(["cmake", "--build", BUILD, "--parallel", jobs], check=True, stdout=2)
-    command = [sys.executable, "-m", "pytest", "tests/python/conformance", "-xq", "-k", backend]
-    environment = os.environ | {"LD_PRELOAD": str(BUILD / "libregard.so")}
+def first_failure(library: Path, *tests: str) -> str | None:
+    """Runs the tests on that build of the library. Returns the one that failed, if one did."""
+    if not library.exists():
+        raise RuntimeError(f"{library} has not been built")
+    command = [sys.executable, "-m", "pytest", "-xq", *tests]
+    environment = os.environ | {"LD_PRELOAD": str(library)}
     run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     if run.returncode == 0:
         return None
-    if failed := re.search(r"^FAILED \S+?::(\S+)", run.stdout, re.MULTILINE):
+    if failed := re.search(r"^FAILED (\S+)", run.stdout, re.MULTILINE):
         return failed[1]
     raise RuntimeError(f"the suite ended with status {run.returncode}:\n{run.stdout}{run.stderr}")
 
 
 def is_caught(fault: Fault) -> bool:
-    path = COPY / fault.path
-    text = path.read_text()
-    if text.count(fault.right) != 1:
-        raise RuntimeError(f"{fault.path} must hold '{fault.right}' exactly once")
-    path.write_text(text.replace(fault.right, fault.wrong))
-    test = first_failure(fault.backend)
-    path.write_text(text)
-    print(f"{fault.backend}, {fault.name}: {f'caught by {test}' if test else 'MISSED'}", flush=True)
+    test = first_failure(fault.library, "tests/python/conformance", "-k", fault.backend)
+    if test and first_failure(SOUND, test):
+        raise RuntimeError(f"{test} fails with no fault planted")
+    verdict = f"caught by {test.partition('::')[2]}" if test else "MISSED"
+    print(f"{fault.backend}, {fault.name}: {verdict}", flush=True)
     return test is not None
 
 
 def main() -> int:
     known = sorted({fault.backend for fault in FAULTS})
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=known, default=known)
-    backends = parser.parse_args().only
-    copy_sources()
-    for backend in backends:
-        if test := first_failure(backend):
-            raise RuntimeError(f"{test} fails with no fault planted")
-    caught = [is_caught(fault) for fault in FAULTS if fault.backend in backends]
-    return 0 if all(caught) else 1
+    parser.add_argument("--only", nargs="+", choices=known, default=ON_THE_CPU, help="backends")
+    parser.add_argument("--step", choices=["build", "run"], help="default: both")
+    arguments = parser.parse_args()
+    faults = [fault for fault in FAULTS if fault.backend in arguments.only]
+    if arguments.step != "run":
+        build(faults)
+    if arguments.step == "build":
+        return 0
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return 0 if all(list(pool.map(is_caught, faults))) else 1
 
 
 if __name__ == "__main__":

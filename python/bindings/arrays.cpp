@@ -174,12 +174,15 @@ bool has_storage(const Array& array) {
 bool read_torch_directly(Array& array, Access access) {
   const dlpack::ExchangeApi* api = exchange_api(array.object.type());
   dlpack::Tensor tensor;
-  if (api == nullptr || api->view(array.object.ptr(), &tensor) != 0 || tensor.data == nullptr) {
+  if (api == nullptr || api->view(array.object.ptr(), &tensor) != 0) {
     PyErr_Clear();
     return false;
   }
+  // As a plan that needs no workspace is given.
+  const bool empty_scratch = access == Access::scratch && tensor.ndim == 1 && tensor.shape[0] == 0;
+  if (tensor.data == nullptr && !empty_scratch) return false;
   read_dltensor(array, tensor, access);
-  return has_storage(array);
+  return empty_scratch || has_storage(array);
 }
 
 /// Slower, but works in every release, and says what is wrong with a tensor that has no memory.
@@ -198,7 +201,7 @@ void read_torch_attributes(Array& array, Access access) {
 void read_torch(Array& array, Access access) {
   static const nb::handle is_neg = interned("is_neg");
   // Such a view's memory holds the negatives of its values.
-  if (array.object.attr(is_neg)().is(Py_True)) {
+  if (access != Access::own && array.object.attr(is_neg)().is(Py_True)) {
     if (access != Access::read) {
       fail(array.name, " is a lazily negated view; pass ", array.name, ".resolve_neg()");
     }
@@ -265,7 +268,7 @@ bool requires_grad(const Array& array) {
 void check_unmoved(const Array& array) {
   if (array.library != Library::torch) return;
   const TensorView& then = array.view;
-  const TensorView now = import_array(array.name, array.object, Access::hold).view;
+  const TensorView now = import_array(array.name, array.object, Access::own).view;
   if (now.data != then.data || now.dtype != then.dtype || now.shape != then.shape ||
       now.strides != then.strides) {
     fail(array.name, " was resized or moved after planning; make a new plan");

@@ -19,6 +19,7 @@ enum class Access : std::uint8_t {
   read,     // During this call.
   hold,     // Read again at every run of a plan.
   write,    // A result.
+  own,      // Made by Regard or imported before, so only its layout is read.
   scratch,  // Written as bytes: uint8 and int8 are taken too, and appear as `DType::boolean`.
 };
 

@@ -93,7 +93,7 @@ Array Call::allocate(std::string_view name, const TensorView& shape, bool float3
       float32 ? nb::borrow(is_numpy ? *numpy_float32 : *torch_float32) : dtype_of(first_);
   const nb::object result = is_numpy ? numpy_empty(to_tuple(shape.shape, shape.rank), dtype)
                                      : empty_tensor(first_, shape, dtype);
-  Array array = import_array(name, result, Access::write);
+  Array array = import_array(name, result, Access::own);
   if (!is_numpy) prefer_huge_pages(array.view);
   return array;
 }

@@ -40,7 +40,7 @@ struct PartialSum {
   }
 };
 
-/// PartialSums the splits `first`, `first + step` and so on.
+/// Sums the splits `first`, `first + step` and so on.
 __device__ inline PartialSum sum_splits(const float* lses, const float* outs, int pitch, int first, int step,
                           int splits) {
   PartialSum sum;

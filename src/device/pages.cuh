@@ -6,6 +6,7 @@
 
 #include "device/array.cuh"
 #include "device/divisor.cuh"
+#include "device/sequences.cuh"
 #include "regard/request.hpp"
 
 namespace regard::device {
@@ -39,11 +40,13 @@ struct Pages {
   }
 
   /// `table_row` is the sequence's. A negative key stands for none.
+  template <Read kRead = Read::through_l1>
   __device__ KeyPlace locate(const std::byte* table_row, int key) const {
     if (!table || key < 0) return {0, key};
     const int entry = block_size.divide(key);
     // Every real block's number lies in the low half of an int64 entry.
-    return {__ldg(reinterpret_cast<const std::uint32_t*>(table_row + entry * table.strides[1])),
+    const auto* block = reinterpret_cast<const std::uint32_t*>(table_row + entry * table.strides[1]);
+    return {kRead == Read::past_l1 ? __ldcg(block) : __ldg(block),
             key - entry * block_size.value};
   }
 

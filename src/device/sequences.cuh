@@ -16,6 +16,8 @@ constexpr int ceil_div(int count, int size) {
   return static_cast<int>((static_cast<unsigned>(count) + size - 1) / size);
 }
 
+enum class Read : std::uint8_t { through_l1, past_l1 };
+
 /// One axis of int32 or int64 indices; null if absent.
 struct IndexArray {
   const std::byte* data = nullptr;
@@ -35,10 +37,12 @@ struct IndexArray {
 
   /// The entry, or `absent` if there is no array, forced into [0, most]. It has no branch, so that
   /// several such loads are in flight together.
+  template <Read kRead = Read::through_l1>
   __device__ int clamped(int index, int most, int absent = 0) const {
     const auto* words = reinterpret_cast<const int*>(at(index));
-    const int low = data == nullptr ? absent : words[0];
-    const int high = wide && data != nullptr ? words[1] : low >> 31;
+    const auto word = [words](int n) { return kRead == Read::past_l1 ? __ldcg(words + n) : words[n]; };
+    const int low = data == nullptr ? absent : word(0);
+    const int high = wide && data != nullptr ? word(1) : low >> 31;
     const unsigned magnitude = high == 0 ? low : ~0U;
     return high < 0 ? 0 : static_cast<int>(min(magnitude, static_cast<unsigned>(most)));
   }
@@ -74,11 +78,12 @@ struct Sequences {
   }
 
   /// Lies within the token axis, whatever the arrays hold.
+  template <Read kRead = Read::through_l1>
   __device__ Span span(int sequence) const {
     const bool ragged = offsets.data != nullptr;
-    const int start = (ragged ? offsets : starts).clamped(sequence, tokens);
+    const int start = (ragged ? offsets : starts).clamped<kRead>(sequence, tokens);
     const int next =
-        (ragged ? offsets : lengths).clamped(sequence + (ragged ? 1 : 0), tokens, tokens);
+        (ragged ? offsets : lengths).clamped<kRead>(sequence + (ragged ? 1 : 0), tokens, tokens);
     return {start, ragged ? max(next - start, 0) : min(next, tokens - start)};
   }
 };

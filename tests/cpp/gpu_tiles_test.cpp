@@ -106,6 +106,16 @@ TEST(HopperTiles, SmallKvHeadsDecodeTwoAtATime) {
   EXPECT_EQ(together(64, 96, 2), 1);
 }
 
+TEST(HopperTiles, LongDecodingTakesOneBlockAnSm) {
+  const auto blocks = [](std::int64_t keys, const Options& options = {}) {
+    const Request request = paged({.batch = 64, .keys = keys, .size = 128}, options);
+    return hopper::blocks_per_sm(request, hopper_tile(request));
+  };
+  EXPECT_EQ(blocks(4096), 1);
+  EXPECT_EQ(blocks(128), 2);
+  EXPECT_EQ(blocks(4096, {.window = {100, 0}}), 2);
+}
+
 TEST(HopperTiles, OnlyLongRunsOfSharedKeysArePaired) {
   const auto paired = [](std::int64_t queries, std::int64_t keys, const Options& options = {}) {
     const Request request = paged(

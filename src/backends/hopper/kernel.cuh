@@ -104,17 +104,17 @@ __global__ void __maxnreg__(registers_at_launch(Tile::kShape))
   } else {
     __syncthreads();
   }
+  if constexpr (kShape.thin() || kShape.latent()) {
+    if (warp < Shared::kConsumerWarps && params.warming.slots != 0)
+      warm_cache(params, blockIdx.x * Shared::kConsumerWarps + warp);
+  }
   device::wait_for_earlier_grids();
   device::admit_later_grids();
 
   if (warp >= Shared::kConsumerWarps) {
     if constexpr (moves_registers(kShape)) device::shrink_registers<producer_registers(kShape)>();
-    produce<Element, kShape>(params, shared, 
-    (warp - Shared::kConsumerWarps));
+    produce<Element, kShape>(params, shared, warp - Shared::kConsumerWarps);
   } else {
-    if constexpr (kShape.stored_rows() == kRowsPerWarpgroup && !kShape.plain()) {
-      if (params.warming.slots != 0) warm_cache(params, blockIdx.x * Shared::kConsumerWarps + warp);
-    }
     if constexpr (moves_registers(kShape)) device::grow_registers<consumer_registers(kShape)>();
     device::write_padding(params.batch, {params.out, params.lse, params.heads, params.value_size},
                           blockIdx.x * Shared::kConsumerWarps + warp,

@@ -83,9 +83,12 @@ int loaders(const Params& params, TileShape shape) {
 /// About as much as the memory delivers while the schedule is made.
 Warming plan_warming(const Params& params, TileShape shape, int warps) {
   std::int64_t kBytes = 12 << 20;
-  if (params.fp8 || params.lists.keys != nullptr || params.batch.size == 0) return {};
-  const int key_bytes = params.head_size * kElementBytes;
-  const int value_bytes = shape.latent() ? 0 : params.value_size * kElementBytes;
+  if (params.lists.keys != nullptr || params.batch.size == 0) return {};
+  const int element_bytes = params.fp8 ? 1 : kElementBytes;
+  const int key_bytes = params.head_size * element_bytes;
+  const int value_bytes = shape.latent() ? 0 : params.value_size * element_bytes;
+  constexpr int kUnit = 16;  // Of a fetch.
+  if (key_bytes % kUnit != 0 || value_bytes % kUnit != 0) return {};
   const bool adjacent = params.k.strides[2] == key_bytes && params.v.strides[2] == value_bytes;
   const int heads = adjacent ? params.kv_heads : 1;
   const std::int64_t tokens = kBytes / (std::int64_t{key_bytes + value_bytes} * params.kv_heads);
@@ -134,7 +137,7 @@ int grid_blocks(const Request& request, const DeviceInfo& device, TileShape shap
   device::require_countable(
       std::max(request.config.batch_invariant ? items * splits : items,
                request.batch.queries.tokens * rows_per_token(request.config, shape)));
-  const std::int64_t clusters = device.cores * shape.blocks_per_sm / cluster;
+  const std::int64_t clusters = device.cores * blocks_per_sm(request, shape) / cluster;
   return cluster * static_cast<int>(std::clamp<std::int64_t>(items * splits, 1, clusters));
 }
 

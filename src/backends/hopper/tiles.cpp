@@ -170,6 +170,19 @@ int box_keys(const Config& config, TileShape shape) {
   return keys < kSmallest ? 0 : keys;
 }
 
+/// One decoding block draws all that the memory gives its SM, and fewer blocks need fewer splits.
+/// A second hides the starts of short runs, and the work of gathering or widening keys.
+int blocks_per_sm(const Request& request, TileShape shape) {
+  const auto& [config, batch, tensors, validate] = request;
+  if (!shape.thin() || batch.size == 0 || config.kv_cache_dtype != config.dtype ||
+      box_keys(config, shape) == 0) {
+    return shape.blocks_per_sm;
+  }
+  constexpr std::int64_t kShortRun = 256;
+  const bool narrow = batch.window.left != Window::kUnbounded && batch.window.left <= kShortRun;
+  return narrow || batch.keys.max_length <= kShortRun ? shape.blocks_per_sm : 1;
+}
+
 /// Both blocks walk all the keys that either needs, and each waits for the slower. That costs less
 /// than it saves only on long runs of keys, and a decoding sequence would leave one block idle.
 bool prefers_pairs(const Request& request, TileShape shape) {

@@ -64,6 +64,9 @@ std::size_t choose_tile(const Request& request, int multiprocessors);
 /// The keys in one box of the copy engine; 0 if they must be gathered one by one.
 int box_keys(const Config& config, TileShape shape);
 
+/// How many of the blocks that fit an SM should run on it.
+int blocks_per_sm(const Request& request, TileShape shape);
+
 /// Whether blocks should work in pairs that share their keys, which halves the reads of L2.
 bool prefers_pairs(const Request& request, TileShape shape);
 

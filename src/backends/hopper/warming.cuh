@@ -1,4 +1,4 @@
-// Keeping the memory busy while a decoding kernel works out its schedule.
+// Keeping the memory busy while a decoding kernel awaits the one before it and makes its schedule.
 #pragma once
 
 #include <cstddef>
@@ -10,20 +10,23 @@ namespace regard::hopper {
 /// Has L2 fetch a few tokens' keys and values, which some block is sure to need. `warp` counts over
 /// the grid. The tokens are spread evenly, so that no block later runs on hits alone and leaves the
 /// memory idle.
+///
+/// The kernel before may still be writing the lengths and the block table. Old values only waste
+/// the fetch, so long as they are not left in L1 for later reads to find.
 __device__ inline void warm_cache(const Params& params, unsigned warp) {
   const auto& [slots, tokens, pieces, key_bytes, value_bytes] = params.warming;
   const int sequence = static_cast<int>(warp % params.batch.size);
   const int slot = static_cast<int>(warp / params.batch.size);
   if (slot >= slots) return;
-  const Span keys = params.batch.keys.span(sequence);
-  if (params.batch.queries.span(sequence).length == 0) return;
+  const Span keys = params.batch.keys.span<device::Read::past_l1>(sequence);
+  if (params.batch.queries.span<device::Read::past_l1>(sequence).length == 0) return;
   const KeyRange seen = params.visibility.band.seen_by(keys.length - 1, keys.length);
   const int stride = ceil_div(max(seen.end - seen.begin, 0), slots);
   const int first = seen.begin + slot * stride;
   const int count = min(min(tokens, stride), seen.end - first) * pieces;
   for (int index = lane_index(); index < count; index += kWarpSize) {
     const device::KeyPlace place =
-        params.pages.locate(params.pages.table.at(sequence), first + index / pieces);
+        params.pages.locate<device::Read::past_l1>(params.pages.table.at(sequence), first + index / pieces);
     if (!params.pages.holds(place)) continue;
     const auto fetch = [&](const device::Array& array, int bytes) {
       const std::byte* base = params.pages.base(array, sequence, keys.start, index % pieces);

@@ -2,6 +2,7 @@
 
 #include "core/strides.hpp"
 #include "device/array.cuh"
+#include "device/ptx.cuh"
 #include "device/runtime.hpp"
 #include "platform/cuda/operations.hpp"
 
@@ -43,6 +44,7 @@ Side make_side(const TensorView& rows, const TensorView& cache, const KvScale& s
 }
 
 __global__ void write_kv_kernel(const __grid_constant__ Params params) {
+  admit_later_grids();
   const Side& side = params.sides[blockIdx.y];
   for (std::int64_t token = blockIdx.x; token < params.tokens; token += gridDim.x) {
     const std::int64_t slot = params.slots.index(params.slots.at(token));

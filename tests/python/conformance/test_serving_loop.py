@@ -6,6 +6,8 @@ import itertools
 import pytest
 import torch
 
+import regard
+
 from .compare import assert_same_bits
 from .problems import normal
 from .steps import MIXED, SKEWED, latent_requests, paged, requests
@@ -76,6 +78,30 @@ def test_two_threads_run_one_plan_with_no_workspace_given(backend, lengths, capt
     backend.verify(first, alone[0])
     for want, got in zip(alone, outs, strict=True):
         assert_same_bits(got, [want] * len(got))
+
+
+@pytest.mark.parametrize("lengths", [[(1, 3000)], [(1, 600)] * 8], ids=["one", "eight"])
+def test_a_step_sees_all_that_was_queued_before_it(backend, lengths):
+    """A kernel may start before the one that writes its cache has ended."""
+    problem = paged(requests(backend, lengths), return_lse=False)
+    plan, device = backend.plan(problem), getattr(torch, backend.device)
+    q, k, v = problem.arrays
+    seq_lens, table = problem.options["seq_lens"], problem.options["block_table"]
+    whole, slots = seq_lens.clone(), table[:, 0] * k.shape[1]
+    news = 9 * torch.randn(5, 2, len(slots), *k.shape[2:], device=k.device).to(k.dtype)
+
+    def steps(outs, wait):
+        for step, (out, (new_k, new_v)) in enumerate(zip(outs, news, strict=True)):
+            seq_lens.copy_(whole // (step + 1))
+            regard.write_kv(new_k, new_v, k, v, slots)
+            wait()
+            plan(q, k, v, out=out)
+
+    apart, together = ([problem.new_out() for _ in news] for _ in range(2))
+    steps(apart, device.synchronize)
+    backend.record(lambda: steps(together, lambda: None))()
+    assert_same_bits(together, apart)
+    assert not torch.equal(apart[0], apart[-1])
 
 
 def test_a_workspace_may_hold_what_any_other_step_left(backend):
