@@ -77,6 +77,15 @@ def test_empty_tensors():
     assert not regard.attention(q, torch.empty(0, 2, 64), torch.empty(0, 2, 64)).any()
 
 
+def test_an_empty_workspace_serves_only_a_plan_that_needs_none():
+    inputs, empty = qkv(), torch.empty(0, dtype=torch.uint8)
+    plan = regard.plan(*inputs, backend="reference")
+    assert plan.workspace_bytes == 0
+    assert_attends(plan(*inputs, workspace=empty), *inputs)
+    with pytest.raises(ValueError, match="workspace"):
+        regard.plan(*inputs, backend="cpu")(*inputs, workspace=empty)
+
+
 def test_lazily_negated_views():
     q, k, v = qkv()
     negated = torch.complex(v, v).conj().imag
