@@ -223,13 +223,6 @@ __device__ inline void tma_prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-__device__ inline void tma_prefetch(const CUtensorMap& map, TensorCoordinates at,
-                                    std::uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(&map),
-      "r"(at.x0), "r"(at.x1), "r"(at.x2), "r"(at.x3), "l"(policy));
-}
-
 __device__ inline void tma_load(SharedAddress to, const CUtensorMap& map, TensorCoordinates at,
                                 SharedAddress barrier) {
   asm volatile(

@@ -8,6 +8,7 @@
 #include "backends/hopper/queries.cuh"
 #include "backends/hopper/scores.cuh"
 #include "backends/hopper/storage.cuh"
+#include "backends/hopper/widener.cuh"
 #include "device/softmax.cuh"
 
 namespace regard::hopper {
@@ -133,9 +134,16 @@ class Consumer {
     }
   }
 
+  __device__ void help_to_widen(std::uint32_t step) {
+    if constexpr (kShape.thin() && kShape.kv_heads == 1) {
+      if (params_.fp8) widen_values<Element>(params_, shared_, step, warp_, Shared::kConsumerWarps);
+    }
+  }
+
   /// Returns once the scores are ready.
   template <bool kScores, bool kOutput>
   __device__ void take_turn() {
+    if constexpr (kOutput) help_to_widen(step_ - 1);
     if constexpr (kScores) shared_.wait_for_keys(params_, step_);
     if constexpr (kOutput) shared_.wait_for_values(params_, step_ - 1);
     const SharedAddress queries = queries_.address(item_);
@@ -241,6 +249,7 @@ class Consumer {
       if (tile > 0) multiply<false, false>();
       shared_.wait_for_keys(params_, step_);
       shared_.release(params_, shared_.key_pipe, step_);
+      help_to_widen(step_);
       shared_.wait_for_values(params_, step_);
       shared_.release(params_, shared_.value_pipe, step_);
     }

@@ -80,18 +80,23 @@ int loaders(const Params& params, TileShape shape) {
   return shape.latent() ? 1 : 2;
 }
 
-/// About as much as the memory delivers while the schedule is made.
-Warming plan_warming(const Params& params, TileShape shape, int warps) {
-  std::int64_t kBytes = 12 << 20;
-  if (params.lists.keys != nullptr || params.batch.size == 0) return {};
-  const int element_bytes = params.fp8 ? 1 : kElementBytes;
-  const int key_bytes = params.head_size * element_bytes;
-  const int value_bytes = shape.latent() ? 0 : params.value_size * element_bytes;
-  constexpr int kUnit = 16;  // Of a fetch.
-  if (key_bytes % kUnit != 0 || value_bytes % kUnit != 0) return {};
+/// About as much as the memory delivers while the schedule is made. In a short step more would only
+/// queue ahead of the loads that are awaited. With fp8 the memory does not set the pace.
+Warming plan_warming(const Batch& batch, const Params& params, TileShape shape, int warps) {
+  constexpr double kMostBytes = 12 << 20;
+  constexpr double kFewestBytes = 3 << 20;
+  constexpr double kShare = 1.0 / 6;
+  if (params.fp8 || params.lists.keys != nullptr || batch.size == 0) return {};
+  const int key_bytes = params.head_size * kElementBytes;
+  const int value_bytes = shape.latent() ? 0 : params.value_size * kElementBytes;
+  const double token_bytes = static_cast<double>(key_bytes + value_bytes) * params.kv_heads;
+  std::int64_t keys = batch.keys.max_length;
+  if (batch.window.left != Window::kUnbounded) keys = std::min(keys, batch.window.left);
+  double bytes = std::min(kShare * token_bytes * static_cast<double>(batch.size * keys), kMostBytes);
+  if (bytes < kFewestBytes) return {};
   const bool adjacent = params.k.strides[2] == key_bytes && params.v.strides[2] == value_bytes;
   const int heads = adjacent ? params.kv_heads : 1;
-  const std::int64_t tokens = kBytes / (std::int64_t{key_bytes + value_bytes} * params.kv_heads);
+  const auto tokens = static_cast<std::int64_t>(bytes / token_bytes);
   const auto slots = static_cast<int>(
       std::min<std::int64_t>(std::max(warps / params.batch.size, 1), tokens / params.batch.size));
   if (slots == 0) return {};
@@ -196,7 +201,7 @@ class HopperPlan final : public Plan {
 
     passes_.before(request(), params, execution);
     if (kernel_.shape.thin() || kernel_.shape.latent())
-      params.warming = plan_warming(params, kernel_.shape, blocks_ * kernel_.shape.warpgroups * 4);
+      params.warming = plan_warming(request().batch, params, kernel_.shape, blocks_ * kernel_.shape.warpgroups * 4);
     // Each kernel sets itself up while the one before it drains.
     device::launch_kernel(kernel_.function, params,
                           {dim3(blocks_), kernel_.threads, kernel_.shared_bytes, stream, true, cluster()},

@@ -30,7 +30,6 @@ class BoxedKeys {
             work.queries.length * params.rows_per_token.value <= Team<kShape>(params).rows()))),
         own_key_(work.first_key + lane_index() / kShape.kv_heads * params.box_keys) {
     locate();
-    look_ahead(1);
   }
 
   template <int kPanels, Side kSide, class Pipe>
@@ -50,38 +49,16 @@ class BoxedKeys {
 
   __device__ void advance() {
     sent_ += params_.boxes;
-    if (sent_ + params_.boxes <= kWarpSize) return look_ahead(params_.tiles_ahead - 1);
+    if (sent_ + params_.boxes <= kWarpSize) return;
     own_key_ += sent_ / kShape.kv_heads * params_.box_keys;
     sent_ = 0;
     locate();
-    look_ahead(0);
   }
 
  private:
   static constexpr int kPanelBytes = kShape.keys * kWideBytes;
 
   __device__ bool takes(Side side) const { return params_.loaders == 1 || loader_ == side; }
-
-  /// Has L2 fetch the tiles from `first` to before `tiles_ahead`, where 0 is the next to be sent.
-  __device__ void look_ahead(int first) const {
-    if constexpr (kShape.thin() || kShape.latent()) {
-      if (params_.tiles_ahead == 0) return;
-      const int box = lane_index() - sent_;
-      if (box >= first * params_.boxes && box < params_.tiles_ahead * params_.boxes && own_key_ < work_.run.end) {
-        const auto fetch = [&](Side side, const CUtensorMap& map, int panels) {
-          device::TensorCoordinates at = boxes_[side];
-#pragma unroll 1
-          for (int panel = 0; panel < (params_.fp8 ? (panels + 1) / 2 : panels); ++panel) {
-            at.x0 = panel * kWideChannels;
-            device::tma_prefetch(map, at, policy_);
-          }
-        };
-        if (takes(kKeys)) fetch(kKeys, params_.maps.keys.wide, kShape.wide_panels());
-        if (takes(kValues) && !kShape.latent()) fetch(kValues, params_.maps.values, kShape.value_panels());
-      }
-      __syncwarp();
-    }
-  }
 
   /// Panels `first`, `first + kBlocks` and so on, which land `kSpread` panels apart.
   template <int kPanels, Side kSide, int kBlocks, int kSpread>

@@ -82,7 +82,6 @@ struct Params {
   bool paired;  // The two blocks of a cluster work on one tile of twice the rows.
   bool joins;   // The kernel joins its own partial results.
   int loaders;  // Warps.
-  int tiles_ahead;  // That they have L2 fetch before there is room for them.
   int fixed_splits;  // See splitting.hpp.
   bool batch_invariant;
   int box_keys;     // In one box of the copy engine; 0 if keys are gathered one by one.

@@ -108,7 +108,7 @@ struct PackedStorage : TileSizes<kShape> {
     if constexpr (!kShape.latent()) value_pipe.init(consumers, producers);
     if (params.fp8) {
       widened_keys.init(1, kWideningWarps);
-      widened_values.init(1, kWideningWarps);
+      widened_values.init(1, kShape.thin() ? Sizes::kConsumerWarps : kWideningWarps);
     }
   }
 

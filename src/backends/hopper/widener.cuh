@@ -1,7 +1,7 @@
 // The warps that turn an fp8 tile into 16-bit elements where it lies.
 //
 // The 128 channels of a loaded row fill one row of an even panel, and become that row of the same
-// panel and of the next.
+// panel and of the next. The consumers of a thin tile have time to spare, and widen the values.
 #pragma once
 
 #include <cstddef>
@@ -15,13 +15,13 @@ namespace regard::hopper {
 
 /// A warp takes eight rows at a time, so that the swizzle keeps its lanes on different banks.
 template <class Element, __nv_fp8_interpretation_t kFormat, int kKeys, int kPanels>
-__device__ void widen_tile(std::byte* tile, int warp) {
+__device__ void widen_as(std::byte* tile, int warp, int warps) {
   constexpr int kPanelBytes = kKeys * kWideBytes;
   constexpr int kRows = 8;
   const int row = lane_index() % kRows;
   const int chunk = lane_index() / kRows;
 #pragma unroll 2
-  for (int first = warp * kRows; first < kKeys; first += kWideningWarps * kRows) {
+  for (int first = warp * kRows; first < kKeys; first += warps * kRows) {
 #pragma unroll
     for (int even = 0; even < kPanels; even += 2) {
       const auto at = [&](int panel, int place) -> uint4& {
@@ -43,32 +43,41 @@ __device__ void widen_tile(std::byte* tile, int warp) {
   }
 }
 
+/// The share of warp `warp` of `warps`, once the tile has landed.
+template <class Element, int kKeys, int kPanels, class Ring>
+__device__ void widen_tile(const Params& params, Ring& loaded, Ring& widened, std::uint32_t step,
+                           std::byte* tile, int warp, int warps) {
+  loaded.wait_full(step);
+  if (params.k.dtype == DType::float8_e4m3) {
+    widen_as<Element, __NV_E4M3, kKeys, kPanels>(tile, warp, warps);
+  } else {
+    widen_as<Element, __NV_E5M2, kKeys, kPanels>(tile, warp, warps);
+  }
+  device::fence_async_proxy();
+  widened.publish(step);
+}
+
+template <class Element, TileShape kShape>
+__device__ void widen_values(const Params& params, PackedStorage<kShape>& shared,
+                             std::uint32_t step, int warp, int warps) {
+  widen_tile<Element, kShape.keys, kShape.value_panels()>(
+      params, shared.value_pipe, shared.widened_values, step,
+      shared.values[shared.value_pipe.stage(step)], warp, warps);
+}
+
 template <class Element, TileShape kShape>
 __device__ void run_widener(const Params& params, PackedStorage<kShape>& shared, int warp) {
-  using Ring = typename PackedStorage<kShape>::Ring;
   std::uint32_t step = 0;
-  const auto widen = [&]<int kPanels>(Ring& loaded, Ring& widened, std::byte* tile) {
-    loaded.wait_full(step);
-    if (params.k.dtype == DType::float8_e4m3) {
-      widen_tile<Element, __NV_E4M3, kShape.keys, kPanels>(tile, warp);
-    } else {
-      widen_tile<Element, __NV_E5M2, kShape.keys, kPanels>(tile, warp);
-    }
-    device::fence_async_proxy();
-    widened.publish(step);
-  };
   for (std::uint32_t item = 0;; ++item) {
     const int key_tiles = device::warp_uniform(shared.wait_for_work(item).key_tiles);
     if (key_tiles == 0) return;
 #pragma unroll 1
     for (int tile = 0; tile < key_tiles; ++tile, ++step) {
-      const int stage = Ring::stage(step);
-      widen.template operator()<kShape.wide_panels()>(shared.key_pipe, shared.widened_keys,
-                                                      shared.keys[stage]);
-      if constexpr (!kShape.latent()) {
-        widen.template operator()<kShape.value_panels()>(shared.value_pipe, shared.widened_values,
-                                                         shared.values[stage]);
-      }
+      widen_tile<Element, kShape.keys, kShape.wide_panels()>(
+          params, shared.key_pipe, shared.widened_keys, step,
+          shared.keys[shared.key_pipe.stage(step)], warp, kWideningWarps);
+      if constexpr (!kShape.latent() && !kShape.thin())
+        widen_values<Element>(params, shared, step, warp, kWideningWarps);
     }
   }
 }
