@@ -31,7 +31,9 @@ def draw():
         panel.axvline(1, color="black", linewidth=0.8)
         panel.set(title=section, xlim=(0.5, 3.7), ylim=(len(rows) - 0.4, -0.6))
         panel.spines[["top", "right"]].set_visible(False)
-    figure.supxlabel("Speed on an H100 over the best of FlashAttention-2 and -3, cuDNN and FlashInfer")
+    figure.supxlabel(
+        "Speed on an H100 over the best of FlashAttention-2 and -3, cuDNN and FlashInfer"
+    )
     return figure
 
 

@@ -41,8 +41,8 @@ struct PartialSum {
 };
 
 /// Sums the splits `first`, `first + step` and so on.
-__device__ inline PartialSum sum_splits(const float* lses, const float* outs, int pitch, int first, int step,
-                          int splits) {
+__device__ inline PartialSum sum_splits(const float* lses, const float* outs, int pitch, int first,
+                                        int step, int splits) {
   PartialSum sum;
 #pragma unroll 1
   for (; first < splits; first += kInFlight * step) {
@@ -66,7 +66,8 @@ __device__ inline PartialSum sum_splits(const float* lses, const float* outs, in
 
 /// Writes the four channels from `channel` on, which lie at `to`.
 template <class Params>
-__device__ void write_joined(const Params& params, std::byte* to, int channel, float4 sum, float factor) {
+__device__ void write_joined(const Params& params, std::byte* to, int channel, float4 sum,
+                             float factor) {
   const float values[] = {sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor};
   if (params.vector_rows) {
     const auto pair = [&](int i) {
@@ -128,11 +129,13 @@ struct SplitSequence {
     const float* lses = partials.lse + first;
     const float* outs = partials.out + first * partials.pitch + channel;
     std::byte* to = params.out.at(sequence, token, head, channel);
-    float factor = params.v_scale.per_head ? params.v_scale.of_head(head / params.group) : params.v_scale.value;
+    float factor = params.v_scale.per_head ? params.v_scale.of_head(head / params.group)
+                                           : params.v_scale.value;
     asm volatile("" : "+l"(lses), "+l"(outs), "+l"(to));
     wait();
 
-    PartialSum sum = sum_splits(lses, outs, partials.pitch, way, kWarpSize >> lane_bits(), real ? cut.splits : 0);
+    PartialSum sum = sum_splits(lses, outs, partials.pitch, way, kWarpSize >> lane_bits(),
+                                real ? cut.splits : 0);
     for (int distance = lanes; distance < kWarpSize; distance *= 2) sum.join_lane(distance);
     if (real && way == 0) {
       factor *= sum.total == 0 ? 0 : __fdividef(1, sum.total);
@@ -149,7 +152,10 @@ struct SplitSequence {
 
   /// A slice is 2 to this power lanes wide.
   __device__ int lane_bits() const {
-    return cut.splits <= kInFlight ? 5 : cut.splits <= 4 * kInFlight ? 3 : cut.splits <= 8 * kInFlight ? 2 : 1;
+    return cut.splits <= kInFlight       ? 5
+           : cut.splits <= 4 * kInFlight ? 3
+           : cut.splits <= 8 * kInFlight ? 2
+                                         : 1;
   }
 
   __device__ unsigned slices(const Partials& partials) const {

@@ -45,9 +45,9 @@ struct Pages {
     if (!table || key < 0) return {0, key};
     const int entry = block_size.divide(key);
     // Every real block's number lies in the low half of an int64 entry.
-    const auto* block = reinterpret_cast<const std::uint32_t*>(table_row + entry * table.strides[1]);
-    return {kRead == Read::past_l1 ? __ldcg(block) : __ldg(block),
-            key - entry * block_size.value};
+    const auto* block =
+        reinterpret_cast<const std::uint32_t*>(table_row + entry * table.strides[1]);
+    return {kRead == Read::past_l1 ? __ldcg(block) : __ldg(block), key - entry * block_size.value};
   }
 
   /// False for a key that must not be read: one past the end, or in a block that does not exist.

@@ -57,9 +57,7 @@ class Pipeline {
 
   // The consumers' side, called by whole warps.
 
-  __device__ void wait_full(std::uint32_t step) {
-    mbarrier_wait(full(step), lap(step));
-  }
+  __device__ void wait_full(std::uint32_t step) { mbarrier_wait(full(step), lap(step)); }
 
   __device__ void release(std::uint32_t step) {
     if (elect_one()) mbarrier_arrive(shared_address(&empty_[stage(step)]));

@@ -70,9 +70,11 @@ void launch_kernel(const void* function, const Params& params, const Launch& lau
     return attributes.at(config.numAttrs++).val;
   };
   if (launch.overlap)
-    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
+    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed =
+        1;
   if (launch.cluster > 1)
-    add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(launch.cluster), 1, 1};
+    add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(launch.cluster), 1,
+                                                           1};
   std::array<void*, 1> arguments{const_cast<Params*>(&params)};  // The runtime only copies it.
   check_cuda(cudaLaunchKernelExC(&config, function, arguments.data()), what);
 }

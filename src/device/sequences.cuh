@@ -40,7 +40,9 @@ struct IndexArray {
   template <Read kRead = Read::through_l1>
   __device__ int clamped(int index, int most, int absent = 0) const {
     const auto* words = reinterpret_cast<const int*>(at(index));
-    const auto word = [words](int n) { return kRead == Read::past_l1 ? __ldcg(words + n) : words[n]; };
+    const auto word = [words](int n) {
+      return kRead == Read::past_l1 ? __ldcg(words + n) : words[n];
+    };
     const int low = data == nullptr ? absent : word(0);
     const int high = wide && data != nullptr ? word(1) : low >> 31;
     const unsigned magnitude = high == 0 ? low : ~0U;

@@ -51,7 +51,11 @@ class Consumer {
   using Shared = SharedStorage<kShape>;
 
   __device__ Consumer(const Params& params, Shared& shared, int warp)
-      : params_(params), shared_(shared), warp_(warp), turns_(warpgroup()), queries_(params, shared, warp) {}
+      : params_(params),
+        shared_(shared),
+        warp_(warp),
+        turns_(warpgroup()),
+        queries_(params, shared, warp) {}
 
   __device__ __forceinline__ void run() {
     bool unfinished = false;  // The previous query tile lacks its last product.
@@ -59,7 +63,8 @@ class Consumer {
       queries_.wait_for_work(item_);
       const int key_tiles = device::warp_uniform(work(item_).key_tiles);
       const bool has_rows =
-          device::warp_uniform(work(item_).rows) > Team<kShape>(params_).rank() * kShape.rows() + warpgroup() * kRowsPerWarpgroup;
+          device::warp_uniform(work(item_).rows) >
+          Team<kShape>(params_).rank() * kShape.rows() + warpgroup() * kRowsPerWarpgroup;
       if (has_rows) queries_.land();
       if (has_rows && unfinished) {
         multiply<true, true>();

@@ -68,10 +68,12 @@ __device__ void store_row(std::byte* to, int channels, const float (&output)[kCo
   for (int channel = 0; channel < 2 * kCount; channel += 16) {
     const int i = channel / 2 + 2 * half;
     const std::uint32_t low = device::pack<Element>(output[i] * factor, output[i + 1] * factor);
-    const std::uint32_t high = device::pack<Element>(output[i + 4] * factor, output[i + 5] * factor);
+    const std::uint32_t high =
+        device::pack<Element>(output[i + 4] * factor, output[i + 5] * factor);
     const std::uint32_t theirs = __shfl_xor_sync(kWholeWarp, odd ? low : high, 1);
     const uint2 four{odd ? theirs : low, odd ? high : theirs};
-    if (channel < channels - lane_channel) *reinterpret_cast<uint2*>(to + channel * kElementBytes) = four;
+    if (channel < channels - lane_channel)
+      *reinterpret_cast<uint2*>(to + channel * kElementBytes) = four;
   }
 }
 
@@ -100,8 +102,10 @@ __device__ void write_packed_rows(const Params& params, const PackedWork& work, 
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (8 * half >= rows) break;
-      const std::int64_t partial = work.cut.row(row[half].query, row[half].head, params.heads) + work.split;
-      if (reports && real(half)) params.partials.lse[partial] = softmax.log_sum_exp(half, total[half]);
+      const std::int64_t partial =
+          work.cut.row(row[half].query, row[half].head, params.heads) + work.split;
+      if (reports && real(half))
+        params.partials.lse[partial] = softmax.log_sum_exp(half, total[half]);
       params.partials.write(partial, output, half, factor[half], first_channel, real(half));
     }
     __syncwarp();
@@ -119,7 +123,8 @@ __device__ void write_packed_rows(const Params& params, const PackedWork& work, 
     for (int half = 0; half < 2; ++half) {
       float lse = softmax.log_sum_exp(half, total[half]);
       factor[half] *= device::add_sink(params.sinks, row[half].head, lse);
-      if (reports && real(half) && params.lse) *reinterpret_cast<float*>(place(params.lse, half)) = lse;
+      if (reports && real(half) && params.lse)
+        *reinterpret_cast<float*>(place(params.lse, half)) = lse;
     }
     __syncwarp();
   }

@@ -24,29 +24,30 @@ inline constexpr int kGatheredRows = 8;
 /// Starts copying eight rows from `first` on, where lane r holds the address of row r. Null rows,
 /// and all that lies past `row_bytes`, become zeros.
 template <int kPanels, int kPanelBytes, bool kFp8 = false>
-__device__ void gather_rows(SharedAddress to, const std::byte* own, int first, int row_bytes, int lane) {
+__device__ void gather_rows(SharedAddress to, const std::byte* own, int first, int row_bytes,
+                            int lane) {
   constexpr int kRowsAtOnce = kWarpSize / kChunksPerRow;
   constexpr int kStep = (kFp8 ? 2 : 1) * kPanelBytes;
   const int chunk = lane % kChunksPerRow;
   const int left = row_bytes - chunk * kChunkBytes;
 #pragma unroll
-    for (int half = 0; half < kGatheredRows / kRowsAtOnce; ++half) {
-      const int row = half * kRowsAtOnce + lane / kChunksPerRow;
-      const std::byte* from = device::from_lane(own, first + row);
-      const int real = from == nullptr ? 0 : left;
-      const SharedAddress place = to + first * kWideBytes + swizzled(row, chunk);
-      from += chunk * kChunkBytes;
+  for (int half = 0; half < kGatheredRows / kRowsAtOnce; ++half) {
+    const int row = half * kRowsAtOnce + lane / kChunksPerRow;
+    const std::byte* from = device::from_lane(own, first + row);
+    const int real = from == nullptr ? 0 : left;
+    const SharedAddress place = to + first * kWideBytes + swizzled(row, chunk);
+    from += chunk * kChunkBytes;
 #pragma unroll
-      for (int panel = 0; panel < kLoadedPanels<kPanels, kFp8>; ++panel) {
-        const int offset = panel * kWideBytes;
-        if constexpr (kFp8) {  // Only such a row can end within a chunk.
-          device::copy_async_part(place + panel * kStep, from + offset,
-                                  min(max(real - offset, 0), kChunkBytes));
-        } else {
-          device::copy_async(place + panel * kStep, from + offset, offset < real);
-        }
+    for (int panel = 0; panel < kLoadedPanels<kPanels, kFp8>; ++panel) {
+      const int offset = panel * kWideBytes;
+      if constexpr (kFp8) {  // Only such a row can end within a chunk.
+        device::copy_async_part(place + panel * kStep, from + offset,
+                                min(max(real - offset, 0), kChunkBytes));
+      } else {
+        device::copy_async(place + panel * kStep, from + offset, offset < real);
       }
     }
+  }
 }
 
 }  // namespace regard::hopper

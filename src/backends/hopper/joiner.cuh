@@ -26,7 +26,7 @@ __device__ inline void join_splits(const Params& params, device::Pipeline<1>& gr
     for (; task < all; task += warps) {
       const int owner = __ffs(__ballot_sync(kWholeWarp, task < through)) - 1;
       own.of_lane(owner).join(params, task - __shfl_sync(kWholeWarp, through - tasks, owner),
- [&] { grid_done.wait_full(0); });
+                              [&] { grid_done.wait_full(0); });
     }
     task -= all;
   }

@@ -20,7 +20,10 @@ class LatentConsumer {
   using Shared = PackedStorage<kShape>;
 
   __device__ LatentConsumer(const Params& params, Shared& shared, int warp)
-      : params_(params), shared_(shared), queries_(params, shared, warp), leads_(warp < 4),
+      : params_(params),
+        shared_(shared),
+        queries_(params, shared, warp),
+        leads_(warp < 4),
         first_row_(queries_.first_row(warp % 4)) {}
 
   __device__ void run() {

@@ -55,8 +55,9 @@ Maps make_maps(void* anchor, const Params& params, const RowStrides& strides, Ti
     const auto map = [&](int size, std::int64_t stride) {
       const int channels = size / per_element;
       const bool whole = channels * shape.kv_heads % (2 * kWideChannels) == 0;
-      return make_tensor_map(anchor, channels, stride,
-                             {.channels = kWideChannels, .rows = params.box_keys, .long_reads = whole});
+      return make_tensor_map(
+          anchor, channels, stride,
+          {.channels = kWideChannels, .rows = params.box_keys, .long_reads = whole});
     };
     maps.keys.wide = map(params.head_size, strides[1]);
     maps.values = map(params.value_size, strides[2]);
@@ -92,7 +93,8 @@ Warming plan_warming(const Batch& batch, const Params& params, TileShape shape, 
   const double token_bytes = static_cast<double>(key_bytes + value_bytes) * params.kv_heads;
   std::int64_t keys = batch.keys.max_length;
   if (batch.window.left != Window::kUnbounded) keys = std::min(keys, batch.window.left);
-  double bytes = std::min(kShare * token_bytes * static_cast<double>(batch.size * keys), kMostBytes);
+  double bytes =
+      std::min(kShare * token_bytes * static_cast<double>(batch.size * keys), kMostBytes);
   if (bytes < kFewestBytes) return {};
   const bool adjacent = params.k.strides[2] == key_bytes && params.v.strides[2] == value_bytes;
   const int heads = adjacent ? params.kv_heads : 1;
@@ -137,7 +139,8 @@ Params plan_params(const Request& request, TileShape shape) {
 }
 
 /// Throws `Declined` for a batch beyond the kernel's 32-bit counts.
-int grid_blocks(const Request& request, const DeviceInfo& device, TileShape shape, std::int64_t splits, int cluster) {
+int grid_blocks(const Request& request, const DeviceInfo& device, TileShape shape,
+                std::int64_t splits, int cluster) {
   const std::int64_t items = most_items(request, shape);
   device::require_countable(
       std::max(request.config.batch_invariant ? items * splits : items,
@@ -177,7 +180,8 @@ class HopperPlan final : public Plan {
   std::string describe() const override {
     const TileShape shape = kernel_.shape;
     return concat("tiles of ", shape.rows(), shape.plain() ? " queries by " : " packed rows by ",
-                  shape.keys, " keys by ", shape.head_size, " channels, on ", blocks_, " blocks", params_.paired ? " in pairs" : "",
+                  shape.keys, " keys by ", shape.head_size, " channels, on ", blocks_, " blocks",
+                  params_.paired ? " in pairs" : "",
                   passes_.splits() ? ", keys split as needed" : "");
   }
 
@@ -201,12 +205,15 @@ class HopperPlan final : public Plan {
 
     passes_.before(request(), params, execution);
     if (kernel_.shape.thin() || kernel_.shape.latent())
-      params.warming = plan_warming(request().batch, params, kernel_.shape, blocks_ * kernel_.shape.warpgroups * 4);
+      params.warming = plan_warming(request().batch, params, kernel_.shape,
+                                    blocks_ * kernel_.shape.warpgroups * 4);
     // Each kernel sets itself up while the one before it drains.
-    device::launch_kernel(kernel_.function, params,
-                          {dim3(blocks_), kernel_.threads, kernel_.shared_bytes, stream, true, cluster()},
-                          "launching the hopper kernel");
-    if (!params.joins && params.fixed_splits != 1) passes_.after(params, stream, {.vector_rows = true, .overlap = true});
+    device::launch_kernel(
+        kernel_.function, params,
+        {dim3(blocks_), kernel_.threads, kernel_.shared_bytes, stream, true, cluster()},
+        "launching the hopper kernel");
+    if (!params.joins && params.fixed_splits != 1)
+      passes_.after(params, stream, {.vector_rows = true, .overlap = true});
   }
 
   Params params_;

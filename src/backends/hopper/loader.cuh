@@ -69,7 +69,9 @@ class BoxedKeys {
     for (int box = 0; box < params_.boxes; box += kShape.kv_heads) {
 #pragma unroll
       for (int head = 0; head < kShape.kv_heads; ++head) {
-        const auto found = [&](int own) { return __shfl_sync(kWholeWarp, own, sent_ + box + head); };
+        const auto found = [&](int own) {
+          return __shfl_sync(kWholeWarp, own, sent_ + box + head);
+        };
         device::TensorCoordinates at{first * kWideChannels, found(boxes_[kSide].x1),
                                      found(boxes_[kSide].x2), found(boxes_[kSide].x3)};
         if (!device::elect_one()) continue;
@@ -91,8 +93,8 @@ class BoxedKeys {
 
   __device__ void locate() {
     const int key = max(own_key_, work_.run.begin);
-    const device::KeyPlace place =
-        params_.pages.locate(params_.pages.table.at(work_.sequence), key < work_.run.end ? key : -1);
+    const device::KeyPlace place = params_.pages.locate(params_.pages.table.at(work_.sequence),
+                                                        key < work_.run.end ? key : -1);
     const int shift = rows_shifted(place);
     const auto box_in = [&](const device::Array& array) {
       const std::byte* base = work_.base(params_, array, lane_index() % kShape.kv_heads);
@@ -221,8 +223,8 @@ class Loader {
     for (int left = key_tiles;; ++step_) {
       if (index_ == 0 && left == min(key_tiles, kDrawAhead<kShape>)) shared_.demand.publish(item);
       const int stage = shared_.key_pipe.stage(step_);
-      keys.template send<kShape.wide_panels(), kKeys>(
-          device::shared_address(&shared_.keys[stage]), shared_.key_pipe, step_);
+      keys.template send<kShape.wide_panels(), kKeys>(device::shared_address(&shared_.keys[stage]),
+                                                      shared_.key_pipe, step_);
       if constexpr (!kShape.latent()) {
         keys.template send<kShape.value_panels(), kValues>(
             device::shared_address(&shared_.values[stage]), shared_.value_pipe, step_);

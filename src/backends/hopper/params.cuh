@@ -76,16 +76,17 @@ struct Params {
 
   // Plain tiles use none of what follows.
 
-  static constexpr bool vector_rows = true;  // NOLINT(readability-identifier-naming): as in `Combine`.
+  static constexpr bool vector_rows =
+      true;  // NOLINT(readability-identifier-naming): as in `Combine`.
 
   bool fp8;
-  bool paired;  // The two blocks of a cluster work on one tile of twice the rows.
-  bool joins;   // The kernel joins its own partial results.
-  int loaders;  // Warps.
+  bool paired;       // The two blocks of a cluster work on one tile of twice the rows.
+  bool joins;        // The kernel joins its own partial results.
+  int loaders;       // Warps.
   int fixed_splits;  // See splitting.hpp.
   bool batch_invariant;
-  int box_keys;     // In one box of the copy engine; 0 if keys are gathered one by one.
-  int boxes;        // In one panel of a tile, over all its KV heads.
+  int box_keys;  // In one box of the copy engine; 0 if keys are gathered one by one.
+  int boxes;     // In one panel of a tile, over all its KV heads.
   Warming warming;
   int table_lines;  // In a row of the block table; 0 if it is not worth prefetching.
   device::Divisor rows_per_token;
@@ -161,7 +162,8 @@ struct PackedWork {
   }
 
   /// Of keys or values, for the tile's KV head `nth`.
-  __device__ const std::byte* base(const Params& params, const device::Array& array, int nth = 0) const {
+  __device__ const std::byte* base(const Params& params, const device::Array& array,
+                                   int nth = 0) const {
     return params.pages.base(array, sequence, keys.start, kv_head + nth);
   }
 

@@ -33,7 +33,8 @@ class BatchPlanner {
 #pragma unroll 1
     while (group_ + kWarpSize < params_.batch.size) {
       cut_next_group();
-      if (group_ + lane_index() < params_.batch.size) params_.partials.cuts[group_ + lane_index()] = own_;
+      if (group_ + lane_index() < params_.batch.size)
+        params_.partials.cuts[group_ + lane_index()] = own_;
     }
     __syncwarp();
   }
@@ -51,8 +52,9 @@ class BatchPlanner {
       if (splits > 1) wanted = min(rows, std::int64_t{too_many});
     }
     const std::uint32_t through = taken_ + device::warp_running_sum(wanted);
-    own_ = wanted != 0 && through < too_many ? device::Cut{splits, static_cast<int>(through - wanted)}
-                                             : device::Cut{1, 0};
+    own_ = wanted != 0 && through < too_many
+               ? device::Cut{splits, static_cast<int>(through - wanted)}
+               : device::Cut{1, 0};
     taken_ = min(__shfl_sync(kWholeWarp, through, kWarpSize - 1), too_many);
   }
 

@@ -10,8 +10,8 @@ namespace regard::hopper {
 
 /// scores = Q Kᵀ, for the 64 queries of `warpgroup`.
 template <class Element, TileShape kShape>
-__device__ void start_scores(float (&scores)[kShape.stored_keys() / 2], SharedAddress queries, int warpgroup,
-                             SharedAddress keys) {
+__device__ void start_scores(float (&scores)[kShape.stored_keys() / 2], SharedAddress queries,
+                             int warpgroup, SharedAddress keys) {
   constexpr int kStepBytes = device::kWgmmaDepth * kElementBytes;
   const auto multiply_panel = [&]<int kChannels>(int panel) {
     constexpr int kRowBytes = kChannels * kElementBytes;
@@ -21,7 +21,8 @@ __device__ void start_scores(float (&scores)[kShape.stored_keys() / 2], SharedAd
     for (int offset = 0; offset < min(kRowBytes, kShape.depth() * kElementBytes - ahead);
          offset += kStepBytes) {
       device::wgmma_shared<Element>(
-          scores, device::matrix_descriptor<kRowBytes>(own_queries, kShape.stored_rows() * ahead + offset),
+          scores,
+          device::matrix_descriptor<kRowBytes>(own_queries, kShape.stored_rows() * ahead + offset),
           device::matrix_descriptor<kRowBytes>(keys, kShape.stored_keys() * ahead + offset),
           panel + offset != 0);
     }

@@ -81,9 +81,8 @@ class PackedQueries {
   /// From a constant address the compiler would make all of the queries' descriptors once, and keep
   /// them in registers that large heads cannot spare. So theirs is read each time.
   __device__ SharedAddress address(std::uint32_t /*item*/) const {
-    return kShape.wide_panels() > 2
-               ? device::warp_uniform(shared_.queries_address)
-               : device::shared_address(&shared_.queries);
+    return kShape.wide_panels() > 2 ? device::warp_uniform(shared_.queries_address)
+                                    : device::shared_address(&shared_.queries);
   }
 
  private:

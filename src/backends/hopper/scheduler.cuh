@@ -53,7 +53,8 @@ class Scheduler {
       if (which != own) break;
     }
     announce_end();
-    if (params_.partials.cuts != nullptr && team.index() == 0) BatchPlanner<kShape>(params_, tiling).record();
+    if (params_.partials.cuts != nullptr && team.index() == 0)
+      BatchPlanner<kShape>(params_, tiling).record();
   }
 
   /// To join its own results, the grid draws even its first tickets, and settles them at the end.
@@ -102,7 +103,8 @@ class Scheduler {
       const bool brief = work.key_tiles <= kDrawAhead<kShape>;
       if (brief) queue.draw();
       if (item_ != 0) {
-        for (const PackedWork& each : shared_.work[item_ % Shared::kWorkSlots]) prefetch_queries(each);
+        for (const PackedWork& each : shared_.work[item_ % Shared::kWorkSlots])
+          prefetch_queries(each);
       }
       shared_.demand.wait_full(item_++);
       if (!brief) queue.draw();

@@ -63,7 +63,8 @@ class OptionScores {
     }
 #pragma unroll
     for (KeyRange& seen : seen_)
-      seen = params.lists.keys != nullptr ? work.run : KeyRange{seen.begin, min(seen.end, work.run.end)};
+      seen = params.lists.keys != nullptr ? work.run
+                                          : KeyRange{seen.begin, min(seen.end, work.run.end)};
     clear_ = {__reduce_max_sync(kWholeWarp, max(seen_[0].begin, seen_[1].begin)),
               __reduce_min_sync(kWholeWarp, min(seen_[0].end, seen_[1].end))};
   }

@@ -62,7 +62,8 @@ int fixed_splits(const Request& request, TileShape shape, std::int64_t splits, i
   return splits == 1 && batch.size * heads <= blocks ? 1 : 0;
 }
 
-std::int64_t partial_rows(const Request& request, TileShape shape, std::int64_t splits, int blocks) {
+std::int64_t partial_rows(const Request& request, TileShape shape, std::int64_t splits,
+                          int blocks) {
   if (splits == 1) return 0;
   const Config& config = request.config;
   const std::int64_t tokens = device::query_tokens(request);
@@ -71,9 +72,9 @@ std::int64_t partial_rows(const Request& request, TileShape shape, std::int64_t 
   // Rounding up can at most double a sequence's number of runs.
   const std::int64_t mean_rows =
       divide_up(tokens, request.batch.size) * rows_per_token(config, shape);
-  const std::int64_t per_block = shape.kv_heads *
-      std::min<std::int64_t>(mean_rows * (kPartialRowsPerBlock / kRowsPerWarp),
-                             std::max(kPartialRowsPerBlock, shape.rows()));
+  const std::int64_t per_block =
+      shape.kv_heads * std::min<std::int64_t>(mean_rows * (kPartialRowsPerBlock / kRowsPerWarp),
+                                              std::max(kPartialRowsPerBlock, shape.rows()));
   return std::min(tokens * config.num_heads * std::min(splits, blocks * per_block),
                   2 * per_block * blocks);
 }

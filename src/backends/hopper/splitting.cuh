@@ -66,8 +66,7 @@ class PackedTiling {
       cut |= ways > 1;
     });
     const std::uint32_t waves = ceil_div(device::warp_sum(items) * heads(), team().count());
-    const bool uneven = std::int64_t{waves} * __reduce_max_sync(kWholeWarp, longest) > coarse_
-        ;
+    const bool uneven = std::int64_t{waves} * __reduce_max_sync(kWholeWarp, longest) > coarse_;
     if (uneven) fine_per_row_ = share / kPartialRowsPerBlock;
     splits_any_ = uneven || __any_sync(kWholeWarp, cut);
   }
@@ -76,7 +75,9 @@ class PackedTiling {
   __device__ bool splits_any() const { return splits_any_; }
 
   /// Whether the batch has both wide and thin sequences.
-  __device__ bool mixed() const { return kShape.rows() > kRowsPerWarpgroup && mixed_ && !team().paired; }
+  __device__ bool mixed() const {
+    return kShape.rows() > kRowsPerWarpgroup && mixed_ && !team().paired;
+  }
   __device__ void serve(int queue) { queue_ = static_cast<Queue>(queue); }
   __device__ Queue queue() const { return queue_; }
 
@@ -85,9 +86,7 @@ class PackedTiling {
       return 0;
     return (ceil_div(rows(queries), kShape.rows()) + team().paired) >> team().paired;
   }
-  __device__ int parts(Span queries, Span keys) const {
-    return heads() * splits(queries, keys);
-  }
+  __device__ int parts(Span queries, Span keys) const { return heads() * splits(queries, keys); }
   __device__ int weight(Span keys) const { return ceil_div(keys.length, kShape.keys); }
 
   /// A prompt's causal tiles differ in length. Two waves of them are enough to end evenly, and
@@ -135,7 +134,9 @@ class PackedTiling {
     return rows(queries) <= kRowsPerWarpgroup ? kThin : kWide;
   }
 
-  __device__ int key_tiles(Span queries, Span keys) const { return most_key_tiles<kShape>(params_, queries, keys); }
+  __device__ int key_tiles(Span queries, Span keys) const {
+    return most_key_tiles<kShape>(params_, queries, keys);
+  }
 
   const Params& params_;
   int coarse_ = 1;  // Key tiles in a run.

@@ -56,7 +56,8 @@ struct PlainStorage : TileSizes<kShape> {
   __device__ void wait_for_values(const Params& /*params*/, std::uint32_t step) {
     value_pipe.wait_full(step);
   }
-  __device__ void release(const Params& /*params*/, device::Pipeline<kShape.stages>& ring, std::uint32_t step) {
+  __device__ void release(const Params& /*params*/, device::Pipeline<kShape.stages>& ring,
+                          std::uint32_t step) {
     ring.release(step);
   }
 };
@@ -89,7 +90,7 @@ struct PackedStorage : TileSizes<kShape> {
   Ring key_pipe;
   Ring value_pipe;
   // Of these four, only the full barriers are used.
-  device::Pipeline<1> demand;  // The first loader asks the scheduler for more.
+  device::Pipeline<1> demand;     // The first loader asks the scheduler for more.
   device::Pipeline<1> grid_done;  // All partial results are visible.
   Ring widened_keys;
   Ring widened_values;

@@ -54,7 +54,8 @@ CUtensorMap make_tensor_map(void* anchor, int channels, std::int64_t row_stride,
   const CUresult status = encoder()(
       &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), anchor, sizes.data(), strides.data(),
       extents.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_of(box),
-      box.long_reads ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      box.long_reads ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     fail<DeviceError>("cuTensorMapEncodeTiled failed with error ", status, " for rows of ",
                       channels, " channels, ", row_stride, " bytes apart");

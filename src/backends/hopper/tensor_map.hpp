@@ -28,7 +28,8 @@ struct Box {
   int channels;
   int rows;
   bool swizzled = true;
-  bool long_reads = false;  // L2 fetches 256 bytes at a time, which suits the memory better than 128.
+  bool long_reads =
+      false;  // L2 fetches 256 bytes at a time, which suits the memory better than 128.
 };
 
 /// The anchor's address on the current device.

@@ -31,7 +31,7 @@ struct TileShape {
   int stages = 2;  // Of keys, and of values.
   Kind kind = Kind::plain;
   int value_size = head_size;
-  int kv_heads = 1;     // Side by side in each product. Each warp keeps the columns of its own.
+  int kv_heads = 1;  // Side by side in each product. Each warp keeps the columns of its own.
 
   constexpr bool plain() const { return kind == Kind::plain; }
   constexpr bool latent() const { return kind == Kind::latent; }

@@ -25,8 +25,8 @@ __device__ inline void warm_cache(const Params& params, unsigned warp) {
   const int first = seen.begin + slot * stride;
   const int count = min(min(tokens, stride), seen.end - first) * pieces;
   for (int index = lane_index(); index < count; index += kWarpSize) {
-    const device::KeyPlace place =
-        params.pages.locate<device::Read::past_l1>(params.pages.table.at(sequence), first + index / pieces);
+    const device::KeyPlace place = params.pages.locate<device::Read::past_l1>(
+        params.pages.table.at(sequence), first + index / pieces);
     if (!params.pages.holds(place)) continue;
     const auto fetch = [&](const device::Array& array, int bytes) {
       const std::byte* base = params.pages.base(array, sequence, keys.start, index % pieces);
