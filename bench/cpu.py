@@ -162,10 +162,12 @@ def measure(row, dtype_name, seconds, peaks):
     )
 
 
-def machine_peaks(seconds):
+def machine_peaks(seconds, isa):
     """Float32 operations and bytes a second, and what the former gain over one thread."""
     with tempfile.TemporaryDirectory() as folder:
         flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+        if isa == "avx2":
+            flags.append("-mno-avx512f")
         source, library = Path(__file__).with_name("cpu_peak.c"), Path(folder, "peak.so")
         subprocess.run(["cc", *flags, source, "-o", library], check=True)
         peak = ctypes.CDLL(str(library))
@@ -221,9 +223,10 @@ def main():
 
     torch.manual_seed(0)
     probe = torch.zeros(1, 1, 1)
-    print(f"Regard: {regard.plan(probe, probe, probe, backend='cpu').description}.")
+    description = regard.plan(probe, probe, probe, backend="cpu").description
+    print(f"Regard: {description}.")
     print(f"PyTorch {torch.__version__}: {torch.backends.cpu.get_cpu_capability()}.")
-    peaks, peak_gain = machine_peaks(arguments.seconds)
+    peaks, peak_gain = machine_peaks(arguments.seconds, description.partition(",")[0])
     print(f"Peaks: {peaks[0] / 1e9:.0f} GFLOP/s in float32; {peaks[1] / 1e9:.1f} GB/s from memory.")
     gain = thread_gain(own_call("prefill", torch.float32), arguments.seconds)
     print(f"Over one thread, prefill gains {gain:.2f}× and the peak {peak_gain:.2f}×.")
