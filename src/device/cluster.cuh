@@ -56,7 +56,7 @@ __device__ inline void send_to_block(int rank, const std::uint32_t* words, int c
 __device__ inline void tma_load_for_pair(SharedAddress to, const CUtensorMap& map,
                                          TensorCoordinates at, SharedAddress barrier,
                                          std::uint64_t policy) {
-  constexpr std::uint16_t kBoth = 0b11;
+  static constexpr std::uint16_t kBoth = 0b11;
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster.L2::cache_hint [%0], [%1, {%3, %4, %5, %6}], [%2], %7, %8;" ::"r"(to),

@@ -93,7 +93,7 @@ Warming plan_warming(const Batch& batch, const Params& params, TileShape shape, 
   const double token_bytes = static_cast<double>(key_bytes + value_bytes) * params.kv_heads;
   std::int64_t keys = batch.keys.max_length;
   if (batch.window.left != Window::kUnbounded) keys = std::min(keys, batch.window.left);
-  double bytes =
+  const double bytes =
       std::min(kShare * token_bytes * static_cast<double>(batch.size * keys), kMostBytes);
   if (bytes < kFewestBytes) return {};
   const bool adjacent = params.k.strides[2] == key_bytes && params.v.strides[2] == value_bytes;
