@@ -88,5 +88,9 @@ def test_garbage_does_no_harm(backend, step, size):
         places = torch.arange(problem.options[name].numel()).view(problem.options[name].shape)
         for shift in range(len(garbage)):
             spoilt = garbage[(places + shift) % len(garbage)]
-            run_or_raise(backend, problem.with_options(**{name: spoilt}), name)
+            changed = problem.with_options(**{name: spoilt})
+            if spoilt.tolist() in ([0], [1], [0, 1]):  # Valid for a single sequence.
+                backend.run(changed)
+            else:
+                run_or_raise(backend, changed, name)
     backend.check(problem)
