@@ -53,9 +53,9 @@ add_subdirectory(measure)
 
 if(REGARD_WITH_CUDA)
   target_sources(regard PRIVATE
-    device/combine.cu
-    device/key_lists.cu
-    device/tickets.cu
+    gpu/schedule/combine.cu
+    gpu/schedule/key_lists.cu
+    gpu/host/tickets.cu
     platform/cuda/merge.cu
     platform/cuda/platform.cpp
     platform/cuda/rotary.cu

@@ -38,7 +38,7 @@ WALK, ROWS = "src/backends/cpu/kernel/walk.hpp", "src/backends/cpu/kernel/rows.h
 HOPPER, CUDA = "src/backends/hopper/launch.cu", "src/backends/cuda/launch.cu"
 GRAPH_KEY, SLOTS = "src/backends/cudnn/graph_key.cpp", "src/backends/cudnn/slots.cu"
 
-VISIBILITY = "device::Visibility::of(request);"
+VISIBILITY = "gpu::Visibility::of(request);"
 WIDER = f"{VISIBILITY} ++params.visibility.band.left;"
 LAUNCH = "passes_.before(request(), params, execution);"
 NARROWED = f"for (auto& stride : params.v.strides) stride = static_cast<unsigned>(stride); {LAUNCH}"

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "backends/cuda/params.cuh"
-#include "device/logits.cuh"
+#include "gpu/attention/logits.cuh"
 
 namespace regard::cuda {
 
@@ -27,7 +27,7 @@ __device__ void finish_strip(float (&output)[kCount], const Softmax& softmax, co
       params.partials.write(partial, output, half, factor, work.first_channel);
       continue;
     }
-    factor *= device::add_sink(params.sinks, row.head, lse) * params.v_scale.of_head(work.kv_head);
+    factor *= gpu::add_sink(params.sinks, row.head, lse) * params.v_scale.of_head(work.kv_head);
     if (reports && params.lse)
       *reinterpret_cast<float*>(params.lse.at(work.sequence, token, row.head)) = lse;
 #pragma unroll

@@ -6,8 +6,8 @@
 #include "backends/cuda/kernels.hpp"
 #include "backends/cuda/scores.cuh"
 #include "backends/cuda/work.cuh"
-#include "device/padding.cuh"
-#include "device/softmax.cuh"
+#include "gpu/attention/padding.cuh"
+#include "gpu/attention/softmax.cuh"
 
 namespace regard::cuda {
 
@@ -21,7 +21,7 @@ template <class Cores>
 __device__ void attend(const Params& params, const Work& work, typename Cores::Shared& shared,
                        int warp) {
   constexpr TileShape kShape = Cores::kShape;
-  using Softmax = device::OnlineSoftmax<typename Cores::Element>;
+  using Softmax = gpu::OnlineSoftmax<typename Cores::Element>;
   Cores cores(params, work, shared, warp);
 
   const int first_row = warp * kShape.strips * kStripRows;
@@ -77,13 +77,12 @@ __global__ void __launch_bounds__(Tile::Cores::kShape.threads(), Tile::Cores::kS
   extern __shared__ __align__(16) std::byte shared_bytes[];
   auto& [tiles, source] = *reinterpret_cast<SharedStorage<Cores>*>(shared_bytes);
   constexpr int kWarps = Cores::kShape.warps;
-  const int warp =
-      kWarps == 1 ? 0 : device::warp_uniform(static_cast<int>(threadIdx.x) / kWarpSize);
+  const int warp = kWarps == 1 ? 0 : gpu::warp_uniform(static_cast<int>(threadIdx.x) / kWarpSize);
 
   params.batch.prefetch();
-  device::write_padding<Cores::kVectorRows>(
-      params.batch, {params.out, params.lse, params.heads, params.value_size},
-      blockIdx.x * kWarps + warp, gridDim.x * kWarps);
+  gpu::write_padding<Cores::kVectorRows>(params.batch,
+                                         {params.out, params.lse, params.heads, params.value_size},
+                                         blockIdx.x * kWarps + warp, gridDim.x * kWarps);
   if (warp == 0) source.start();
   for (bool first = true;; first = false) {
     if (warp == 0) source.advance(params, first);

@@ -11,7 +11,7 @@ template <bool kGeneral>
 __device__ KeyPlace locate_key(const Params& params, const Work& work, int column) {
   int key = column < work.columns.end ? column : -1;
   if (kGeneral && work.key_list != nullptr && key >= 0)
-    key = device::KeyLists::within(work.key_list[column], work.keys);
+    key = gpu::KeyLists::within(work.key_list[column], work.keys);
   return params.pages.locate(work.table_row, key);
 }
 

@@ -6,10 +6,10 @@
 #include "backends/cuda/params.cuh"
 #include "core/tensors.hpp"
 #include "core/text.hpp"
-#include "device/passes.cuh"
-#include "device/rows.hpp"
-#include "device/runtime.hpp"
-#include "device/scale.hpp"
+#include "gpu/attention/scale.hpp"
+#include "gpu/host/passes.cuh"
+#include "gpu/host/runtime.hpp"
+#include "gpu/schedule/rows.hpp"
 
 namespace regard::cuda {
 namespace {
@@ -24,7 +24,7 @@ ScoreOptions score_options(const Request& request) {
       .any = changes_scores(request),
       .scale = static_cast<float>(batch.scale),
       .softcap = static_cast<float>(batch.softcap),
-      .k_scale = device::Scale::of(batch.k_scale),
+      .k_scale = gpu::Scale::of(batch.k_scale),
       .alibi_slopes = Array::of(batch.alibi_slopes),
       .mask = Array::of(batch.mask),
       .mask_queries = at_most_int(batch.mask.shape[2]),
@@ -36,18 +36,18 @@ ScoreOptions score_options(const Request& request) {
 Params plan_params(const Request& request) {
   const auto& [config, batch, tensors, validate] = request;
   Params params{};
-  params.batch = device::BatchSpans::of(batch);
-  params.pages = device::Pages::of(request);
-  params.visibility = device::Visibility::of(request);
+  params.batch = gpu::BatchSpans::of(batch);
+  params.pages = gpu::Pages::of(request);
+  params.visibility = gpu::Visibility::of(request);
   params.options = score_options(request);
   params.sinks = Array::of(batch.sinks);
-  params.v_scale = device::Scale::of(batch.v_scale);
+  params.v_scale = gpu::Scale::of(batch.v_scale);
   params.heads = config.num_heads;
   params.kv_heads = config.num_kv_heads;
   params.group = config.num_heads / config.num_kv_heads;
   params.head_size = config.head_size;
   params.value_size = config.value_size;
-  params.scale_log2 = params.options.any ? 1 : device::scale_log2(batch.scale);
+  params.scale_log2 = params.options.any ? 1 : gpu::scale_log2(batch.scale);
   return params;
 }
 
@@ -60,25 +60,24 @@ struct Grid {
 
 Grid make_grid(const Request& request, const DeviceInfo& device, const Kernel& kernel,
                bool may_split) {
-  device::load_kernel(kernel.function, kernel.shared_bytes);
+  gpu::load_kernel(kernel.function, kernel.shared_bytes);
   int per_sm = 0;
-  device::check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(
-                         &per_sm, kernel.function, kernel.shape.threads(), kernel.shared_bytes),
-                     "cudaOccupancyMaxActiveBlocksPerMultiprocessor");
+  gpu::check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(
+                      &per_sm, kernel.function, kernel.shape.threads(), kernel.shared_bytes),
+                  "cudaOccupancyMaxActiveBlocksPerMultiprocessor");
   const int resident = std::max(per_sm, 1) * device.cores;
   const Splitting splitting =
       may_split ? choose_splitting(request, kernel.shape, resident) : Splitting{};
   const std::int64_t items = most_items(request, kernel.shape) * splitting.most;
-  device::require_countable(std::max(
+  gpu::require_countable(std::max(
       items,
-      request.batch.queries.tokens * device::rows_per_token(request.config, kernel.shape.rows())));
+      request.batch.queries.tokens * gpu::rows_per_token(request.config, kernel.shape.rows())));
   return {kernel, splitting, static_cast<int>(std::clamp<std::int64_t>(items, 1, resident))};
 }
 
 int partial_rows(const Request& request, Splitting splitting) {
   if (splitting.most == 1) return 0;
-  return static_cast<int>(device::query_tokens(request) * request.config.num_heads *
-                          splitting.most);
+  return static_cast<int>(gpu::query_tokens(request) * request.config.num_heads * splitting.most);
 }
 
 class CudaPlan final : public Plan {
@@ -105,7 +104,7 @@ class CudaPlan final : public Plan {
   bool is_plain() const { return planned_.kernel.function == plain_kernel().function; }
 
   void launch(const Tensors& tensors, const Execution& execution) const override {
-    const device::CurrentDevice current(device_);
+    const gpu::CurrentDevice current(device_);
     const auto stream = static_cast<cudaStream_t>(execution.stream);
     const auto& [kernel, splitting, blocks] = first_unaligned(tensors) ? unaligned_ : planned_;
     Params params = params_;
@@ -115,15 +114,15 @@ class CudaPlan final : public Plan {
     params.out = Array::of(tensors.out);
     params.lse = Array::of(tensors.lse);
     params.splitting = splitting;
-    params.counter = device::ticket_counter(device_, stream);
+    params.counter = gpu::ticket_counter(device_, stream);
     params.rows_per_token =
-        device::Divisor::of(device::rows_per_token(request().config, kernel.shape.rows()));
+        gpu::Divisor::of(gpu::rows_per_token(request().config, kernel.shape.rows()));
     params.value_slices = ceil_div(params.value_size, kernel.shape.value_size);
 
     passes_.before(request(), params, execution);
-    device::launch_kernel(kernel.function, params,
-                          {dim3(blocks), kernel.shape.threads(), kernel.shared_bytes, stream},
-                          "launching the cuda kernel");
+    gpu::launch_kernel(kernel.function, params,
+                       {dim3(blocks), kernel.shape.threads(), kernel.shared_bytes, stream},
+                       "launching the cuda kernel");
     if (splitting.most > 1) {
       passes_.after(params, stream, {.vector_rows = !is_plain(), .overlap = false});
     }
@@ -133,14 +132,14 @@ class CudaPlan final : public Plan {
   int device_;
   Grid planned_;
   Grid unaligned_;
-  device::Passes passes_;
+  gpu::Passes passes_;
 };
 
 }  // namespace
 
 std::unique_ptr<Plan> make_plan(const Request& request, const DeviceInfo& device,
                                 const Kernel& kernel) {
-  const device::CurrentDevice current(device.device.index);
+  const gpu::CurrentDevice current(device.device.index);
   return std::make_unique<CudaPlan>(request, device, kernel);
 }
 

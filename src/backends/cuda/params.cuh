@@ -4,33 +4,33 @@
 #include <cstddef>
 
 #include "backends/cuda/tiles.hpp"
-#include "device/array.cuh"
-#include "device/combine.cuh"
-#include "device/divisor.cuh"
-#include "device/key_lists.cuh"
-#include "device/mask.cuh"
-#include "device/pages.cuh"
-#include "device/sequences.cuh"
-#include "device/tickets.hpp"
+#include "gpu/attention/array.cuh"
+#include "gpu/attention/divisor.cuh"
+#include "gpu/attention/mask.cuh"
+#include "gpu/attention/pages.cuh"
+#include "gpu/attention/sequences.cuh"
+#include "gpu/host/tickets.hpp"
+#include "gpu/schedule/combine.cuh"
+#include "gpu/schedule/key_lists.cuh"
 
 namespace regard::cuda {
 
-using device::Array;
-using device::ceil_div;
-using device::from_lane;
-using device::KeyPlace;
-using device::KeyRange;
-using device::kWarpSize;
-using device::lane_index;
-using device::SharedAddress;
-using device::Span;
+using gpu::Array;
+using gpu::ceil_div;
+using gpu::from_lane;
+using gpu::KeyPlace;
+using gpu::KeyRange;
+using gpu::kWarpSize;
+using gpu::lane_index;
+using gpu::SharedAddress;
+using gpu::Span;
 
 /// The options that change scores one by one.
 struct ScoreOptions {
   bool any;  // If so, scores reach the softmax already scaled, in base 2.
   float scale;
   float softcap;
-  device::Scale k_scale;
+  gpu::Scale k_scale;
   Array alibi_slopes;
   Array mask;
   int mask_queries;
@@ -43,20 +43,20 @@ struct Params {
   Array v;
   Array out;
   Array lse;
-  device::BatchSpans batch;
-  device::Pages pages;
-  device::Visibility visibility;
+  gpu::BatchSpans batch;
+  gpu::Pages pages;
+  gpu::Visibility visibility;
   ScoreOptions options;
   Array sinks;
-  device::Scale v_scale;
-  device::KeyLists lists;
-  device::Partials partials;
+  gpu::Scale v_scale;
+  gpu::KeyLists lists;
+  gpu::Partials partials;
   Splitting splitting;
-  device::TicketCounter* counter;
+  gpu::TicketCounter* counter;
   int heads;
   int kv_heads;
   int group;  // Heads for each KV head.
-  device::Divisor rows_per_token;
+  gpu::Divisor rows_per_token;
   int head_size;
   int value_size;
   int value_slices;
@@ -86,7 +86,7 @@ struct Work {
   int kv_head;
   int first_channel;  // Of the values.
   int split;
-  device::Cut cut;
+  gpu::Cut cut;
   int first_row;
   Span queries;
   Span keys;

@@ -125,7 +125,7 @@ class PlainCores {
   }
 
   __device__ static int lane_column(int element) {
-    return device::column(element) + 2 * (lane_index() % 4);
+    return gpu::column(element) + 2 * (lane_index() % 4);
   }
 
   /// Lane r holds the address of row r. Null rows, and channels from `size` on, become zeros.

@@ -5,8 +5,8 @@
 #include <cmath>
 
 #include "backends/cuda/params.cuh"
-#include "device/logits.cuh"
-#include "device/scale.hpp"
+#include "gpu/attention/logits.cuh"
+#include "gpu/attention/scale.hpp"
 
 namespace regard::cuda {
 
@@ -28,7 +28,7 @@ __device__ void apply_options(float (&scores)[kCount], const Params& params, con
   if (options.softcap != 0) {
     const float inverse = 1 / options.softcap;
 #pragma unroll
-    for (float& score : scores) score = options.softcap * device::capped_tanh(score * inverse);
+    for (float& score : scores) score = options.softcap * gpu::capped_tanh(score * inverse);
   }
 
   // The keys of this lane's columns, which its two rows share; negative where there is none.
@@ -76,7 +76,7 @@ __device__ void apply_options(float (&scores)[kCount], const Params& params, con
     }
     each([&](float& score, int key) {
       // The lowest float is a common mask value, and must stay finite in base 2.
-      const float in_base_2 = score < -FLT_MAX / 2 ? -FLT_MAX : score * device::kLog2E;
+      const float in_base_2 = score < -FLT_MAX / 2 ? -FLT_MAX : score * gpu::kLog2E;
       score = visible(key) && score != -INFINITY ? in_base_2 : -INFINITY;
     });
   }
@@ -90,7 +90,7 @@ __device__ void apply_band(float (&scores)[kCount], const Params& params, const 
     return params.visibility.band.seen_by(work.position(work.row(params, row).query),
                                           work.keys.length);
   };
-  device::hide_unseen(scores, {seen_by(lane_row), seen_by(lane_row + 8)}, clear, first_key);
+  gpu::hide_unseen(scores, {seen_by(lane_row), seen_by(lane_row + 8)}, clear, first_key);
 }
 
 }  // namespace regard::cuda

@@ -8,7 +8,7 @@
 
 #include "backends/cuda/keys.cuh"
 #include "backends/cuda/params.cuh"
-#include "device/fp8.cuh"
+#include "gpu/arch/fp8.cuh"
 
 namespace regard::cuda {
 
@@ -57,25 +57,24 @@ class TensorCores {
   __device__ void mix(float (&output)[kShape.strips][kShape.value_size / 2],
                       const std::uint32_t (&weights)[kShape.strips][kShape.keys / 4]) const {
     const int lane = lane_index();
-    const SharedAddress values = device::shared_address(shared_.values[lane % 16] + lane / 16 * 16);
+    const SharedAddress values = gpu::shared_address(shared_.values[lane % 16] + lane / 16 * 16);
 #pragma unroll
     for (int key = 0; key < kShape.keys; key += 16) {
 #pragma unroll
       for (int channel = 0; channel < kShape.value_size; channel += 16) {
         std::uint32_t b[4];
-        device::load_matrices_transposed(b, values + key * kValuePitch + 2 * channel);
+        gpu::load_matrices_transposed(b, values + key * kValuePitch + 2 * channel);
 #pragma unroll
         for (int strip = 0; strip < kShape.strips; ++strip) {
-          device::mma<Element>(&output[strip][channel / 2], &weights[strip][key / 4], b[0], b[1]);
-          device::mma<Element>(&output[strip][channel / 2 + 4], &weights[strip][key / 4], b[2],
-                               b[3]);
+          gpu::mma<Element>(&output[strip][channel / 2], &weights[strip][key / 4], b[0], b[1]);
+          gpu::mma<Element>(&output[strip][channel / 2 + 4], &weights[strip][key / 4], b[2], b[3]);
         }
       }
     }
   }
 
   /// With no key tile, the first loads are still in flight.
-  __device__ void drain() const { device::copy_async_wait_all(); }
+  __device__ void drain() const { gpu::copy_async_wait_all(); }
 
   /// Writes a warp's rows by way of its queries' shared memory, 16 bytes a lane.
   __device__ void store(const float (&output)[kShape.strips][kShape.value_size / 2]) const {
@@ -87,8 +86,8 @@ class TensorCores {
 #pragma unroll
       for (int i = 0; i < kShape.value_size / 2; i += 2) {
         std::byte* row = rows[strip * kStripRows + lane / 4 + 8 * (i / 2 % 2)];
-        reinterpret_cast<std::uint32_t*>(row)[device::column(i) / 2 + lane % 4] =
-            device::pack<Element>(output[strip][i], output[strip][i + 1]);
+        reinterpret_cast<std::uint32_t*>(row)[gpu::column(i) / 2 + lane % 4] =
+            gpu::pack<Element>(output[strip][i], output[strip][i + 1]);
       }
     }
     __syncwarp();
@@ -131,10 +130,10 @@ class TensorCores {
   /// Null rows, and channels past `channels`, become zeros.
   template <int kRows, int kChannels>
   __device__ static void copy_rows(std::byte* to, const std::byte* own, int channels) {
-    const SharedAddress base = device::shared_address(to);
+    const SharedAddress base = gpu::shared_address(to);
     for_each_chunk<kRows, kChannels>(own, [&](int row, int chunk, const std::byte* address) {
-      device::copy_async(base + row * (2 * kChannels + 16) + 16 * chunk, address + 16 * chunk,
-                         address != nullptr && 8 * chunk < channels);
+      gpu::copy_async(base + row * (2 * kChannels + 16) + 16 * chunk, address + 16 * chunk,
+                      address != nullptr && 8 * chunk < channels);
     });
   }
 
@@ -154,7 +153,7 @@ class TensorCores {
       if (address != nullptr && 8 * chunk < channels)
         bytes = __ldg(reinterpret_cast<const uint2*>(address) + chunk);
       reinterpret_cast<uint4*>(to + i / kChunks * (2 * kChannels + 16))[chunk] =
-          device::widen<Element>(bytes, format);
+          gpu::widen<Element>(bytes, format);
     }
   }
 
@@ -169,16 +168,16 @@ class TensorCores {
   }
 
   __device__ static void wait_for_loads() {
-    device::copy_async_wait_all();
+    gpu::copy_async_wait_all();
     __syncthreads();
   }
 
   __device__ void multiply_keys(float (&scores)[kShape.strips][kShape.keys / 2]) const {
     const int lane = lane_index();
     const SharedAddress queries =
-        device::shared_address(shared_.queries[warp_ * kWarpRows + lane % 16] + lane / 16 * 16);
+        gpu::shared_address(shared_.queries[warp_ * kWarpRows + lane % 16] + lane / 16 * 16);
     const SharedAddress keys =
-        device::shared_address(shared_.keys[lane % 8 + lane / 16 * 8] + lane / 8 % 2 * 16);
+        gpu::shared_address(shared_.keys[lane % 8 + lane / 16 * 8] + lane / 8 % 2 * 16);
 #pragma unroll
     for (auto& strip : scores) {
 #pragma unroll
@@ -189,16 +188,16 @@ class TensorCores {
       std::uint32_t a[kShape.strips][4];
 #pragma unroll
       for (int strip = 0; strip < kShape.strips; ++strip) {
-        device::load_matrices(a[strip], queries + strip * kStripRows * kKeyPitch + 2 * channel);
+        gpu::load_matrices(a[strip], queries + strip * kStripRows * kKeyPitch + 2 * channel);
       }
 #pragma unroll
       for (int key = 0; key < kShape.keys; key += 16) {
         std::uint32_t b[4];
-        device::load_matrices(b, keys + key * kKeyPitch + 2 * channel);
+        gpu::load_matrices(b, keys + key * kKeyPitch + 2 * channel);
 #pragma unroll
         for (int strip = 0; strip < kShape.strips; ++strip) {
-          device::mma<Element>(&scores[strip][key / 2], a[strip], b[0], b[1]);
-          device::mma<Element>(&scores[strip][key / 2 + 4], a[strip], b[2], b[3]);
+          gpu::mma<Element>(&scores[strip][key / 2], a[strip], b[0], b[1]);
+          gpu::mma<Element>(&scores[strip][key / 2 + 4], a[strip], b[2], b[3]);
         }
       }
     }

@@ -4,8 +4,8 @@
 #include <limits>
 
 #include "core/integers.hpp"
-#include "device/rows.hpp"
-#include "device/scale.hpp"
+#include "gpu/attention/scale.hpp"
+#include "gpu/schedule/rows.hpp"
 
 namespace regard::cuda {
 namespace {
@@ -17,7 +17,7 @@ std::int64_t wanted_rows(const Request& request) {
   if (config.use_sparse) return group;  // Each token has its own keys.
   // Tiles round differently, so under `batch_invariant` the batch may not decide.
   if (config.batch_invariant) return std::int64_t{4} * kStripRows;
-  return divide_up(device::query_tokens(request), std::max<std::int64_t>(request.batch.size, 1)) *
+  return divide_up(gpu::query_tokens(request), std::max<std::int64_t>(request.batch.size, 1)) *
          group;
 }
 
@@ -36,7 +36,7 @@ bool changes_scores(const Request& request) {
   const Config& config = request.config;
   return config.has_softcap || config.has_alibi || config.has_mask || config.use_mm_prefix ||
          config.use_sparse || !request.batch.k_scale.is_identity() ||
-         !device::is_plain_scale(request.batch.scale);
+         !gpu::is_plain_scale(request.batch.scale);
 }
 
 bool fits_tensor_cores(const Config& config, int compute_capability) {
@@ -67,7 +67,7 @@ std::size_t choose_tile(const Request& request) {
 std::int64_t most_items(const Request& request, TileShape shape) {
   const Config& config = request.config;
   const std::int64_t tiles =
-      device::most_tiles(request, device::rows_per_token(config, shape.rows()), shape.rows());
+      gpu::most_tiles(request, gpu::rows_per_token(config, shape.rows()), shape.rows());
   return tiles * config.num_kv_heads * divide_up(config.value_size, shape.value_size);
 }
 

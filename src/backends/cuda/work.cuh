@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/cuda/params.cuh"
-#include "device/schedule.cuh"
+#include "gpu/schedule/schedule.cuh"
 
 namespace regard::cuda {
 
@@ -26,17 +26,17 @@ class WorkSource {
  public:
   /// This and `advance` are called by the block's first warp.
   __device__ void start() {
-    schedules_[lane_index()] = device::TileSchedule::start();
+    schedules_[lane_index()] = gpu::TileSchedule::start();
     ticket_ = blockIdx.x;
     __syncwarp();
   }
 
   __device__ void advance(const Params& params, bool first) {
-    device::TicketQueue queue(params.counter, ticket_);
+    gpu::TicketQueue queue(params.counter, ticket_);
     if (!first) queue.draw();
     const std::uint32_t ticket = queue.ticket();
-    device::TileSchedule schedule = schedules_[lane_index()];
-    device::QueryTile tile;
+    gpu::TileSchedule schedule = schedules_[lane_index()];
+    gpu::QueryTile tile;
     const bool found = schedule.find(params.batch, Tiling<kShape>{params}, ticket, tile);
     schedules_[lane_index()] = schedule;
     if (!found) queue.leave();
@@ -49,7 +49,7 @@ class WorkSource {
   __device__ const Work& work() const { return work_; }
 
  private:
-  __device__ static Work describe(const Params& params, const device::QueryTile& tile) {
+  __device__ static Work describe(const Params& params, const gpu::QueryTile& tile) {
     const int after_head = tile.part / params.kv_heads;
     Work work{
         .real = true,
@@ -90,7 +90,7 @@ class WorkSource {
     return work;
   }
 
-  device::TileSchedule schedules_[kWarpSize];
+  gpu::TileSchedule schedules_[kWarpSize];
   std::uint32_t ticket_;
   Work work_;
 };

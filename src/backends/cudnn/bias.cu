@@ -1,17 +1,17 @@
 // Masks. cuDNN takes only an additive one of the declared lengths, and none beside a causal band.
 #include "backends/cudnn/slots.cuh"
-#include "device/runtime.hpp"
+#include "gpu/host/runtime.hpp"
 
 namespace regard::cudnn {
 namespace {
 
-using device::kWarpSize;
+using gpu::kWarpSize;
 
 constexpr int kBlockWarps = kBlockThreads / kWarpSize;
 /// cuDNN reads whole tiles of the bias; none is wider than this.
 constexpr int kWidestTile = 256;
 
-__device__ float additive(const device::Array& mask, const std::byte* element) {
+__device__ float additive(const gpu::Array& mask, const std::byte* element) {
   if (mask.dtype != DType::boolean) return mask.real(element);
   return *element != std::byte{0} ? 0 : -INFINITY;
 }
@@ -27,10 +27,10 @@ __global__ void __launch_bounds__(kBlockThreads) write_bias(const Slots slots, c
   if (query >= slot.queries.length) return;
 
   const int keys = slot.keys.length;
-  const device::KeyRange seen = slots.band.seen_by(keys - slot.queries.length + query, keys);
+  const gpu::KeyRange seen = slots.band.seen_by(keys - slot.queries.length + query, keys);
   const int width = min((keys + kWidestTile - 1) / kWidestTile * kWidestTile, job.keys);
   bool sees_key = false;
-  for (int key = device::lane_index(); key < width; key += kWarpSize) {
+  for (int key = gpu::lane_index(); key < width; key += kWarpSize) {
     float value = -INFINITY;
     if (key >= seen.begin && key < seen.end) {
       value = additive(job.mask, job.mask.at(sequence, head, slot.skipped_queries + query,
@@ -39,8 +39,8 @@ __global__ void __launch_bounds__(kBlockThreads) write_bias(const Slots slots, c
     sees_key |= value != -INFINITY;
     job.bias.store(job.bias.at(sequence, head, query, key), value);
   }
-  sees_key = __any_sync(device::kWholeWarp, sees_key);
-  if (device::lane_index() == 0) job.sees_key[row] = sees_key;
+  sees_key = __any_sync(gpu::kWholeWarp, sees_key);
+  if (gpu::lane_index() == 0) job.sees_key[row] = sees_key;
 }
 
 /// A thread for each head of each query; a row of blocks for each sequence.
@@ -62,17 +62,17 @@ __global__ void __launch_bounds__(kBlockThreads)
 }  // namespace
 
 void launch_write_bias(const Slots& slots, const Masking& masking, cudaStream_t stream) {
-  const dim3 blocks = device::grid_size((masking.rows() + kBlockWarps - 1) / kBlockWarps);
+  const dim3 blocks = gpu::grid_size((masking.rows() + kBlockWarps - 1) / kBlockWarps);
   write_bias<<<blocks, kBlockThreads, 0, stream>>>(slots, masking);
-  device::check_cuda(cudaGetLastError(), "launching the kernel that writes cuDNN's bias");
+  gpu::check_cuda(cudaGetLastError(), "launching the kernel that writes cuDNN's bias");
 }
 
 void launch_clear_masked_rows(const Slots& slots, const Masking& masking, const Results& results,
                               cudaStream_t stream) {
   const std::int64_t items = std::int64_t{slots.max_queries} * results.heads;
-  const dim3 grid = device::grid_size((items + kBlockThreads - 1) / kBlockThreads, slots.sequences);
+  const dim3 grid = gpu::grid_size((items + kBlockThreads - 1) / kBlockThreads, slots.sequences);
   clear_masked_rows<<<grid, kBlockThreads, 0, stream>>>(slots, masking, results);
-  device::check_cuda(cudaGetLastError(), "launching the kernel that clears masked rows");
+  gpu::check_cuda(cudaGetLastError(), "launching the kernel that clears masked rows");
 }
 
 }  // namespace regard::cudnn

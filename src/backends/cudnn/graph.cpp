@@ -11,7 +11,7 @@
 
 #include "backends/cudnn/cache.hpp"
 #include "backends/cudnn/library.hpp"
-#include "device/runtime.hpp"
+#include "gpu/host/runtime.hpp"
 
 void* cudnn_frontend::cudnn_dlhandle = nullptr;
 
@@ -183,7 +183,7 @@ class BuiltGraph final : public Graph, public std::enable_shared_from_this<Built
     }
     auto* const queue = static_cast<cudaStream_t>(stream);
     cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-    device::check_cuda(cudaStreamIsCapturing(queue, &capture), "cudaStreamIsCapturing");
+    gpu::check_cuda(cudaStreamIsCapturing(queue, &capture), "cudaStreamIsCapturing");
 
     const std::lock_guard lock(state_.runner.mutex);
     if (capture != cudaStreamCaptureStatusNone) state_.captured.insert(shared_from_this());

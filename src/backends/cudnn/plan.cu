@@ -5,8 +5,8 @@
 #include "backends/cudnn/library.hpp"
 #include "backends/cudnn/plan.hpp"
 #include "backends/cudnn/slots.cuh"
-#include "device/runtime.hpp"
-#include "device/workspace.hpp"
+#include "gpu/host/runtime.hpp"
+#include "gpu/host/workspace.hpp"
 
 namespace regard::cudnn {
 namespace {
@@ -28,9 +28,9 @@ Slots slots_of(const Request& request, const GraphKey& key) {
     return static_cast<int>(std::min(declared, covered));
   };
   return {
-      .queries = device::Sequences::of(batch.queries),
-      .keys = device::Sequences::of(batch.keys),
-      .band = device::BandMask::of(batch.window, request.config.causal),
+      .queries = gpu::Sequences::of(batch.queries),
+      .keys = gpu::Sequences::of(batch.keys),
+      .band = gpu::BandMask::of(batch.window, request.config.causal),
       .sequences = static_cast<int>(batch.size),
       .max_queries = room(key.max_queries, 2),
       .max_keys = room(key.max_keys, 3),
@@ -39,9 +39,9 @@ Slots slots_of(const Request& request, const GraphKey& key) {
 
 /// Empty slots are never read, so the bias has room only for real sequences.
 Masking masking_of(const Request& request, const GraphKey& key, const Bias& bias,
-                   device::Workspace& workspace) {
+                   gpu::Workspace& workspace) {
   Masking masking{
-      .mask = device::Array::of(request.batch.mask),
+      .mask = gpu::Array::of(request.batch.mask),
       .sequences = bias.per_sequence ? static_cast<int>(request.batch.size) : 1,
       .heads = bias.per_head ? key.heads : 1,
       .queries = bias.per_query ? static_cast<int>(key.max_queries) : 1,
@@ -53,7 +53,7 @@ Masking masking_of(const Request& request, const GraphKey& key, const Bias& bias
     fail<Declined>("the mask would need a copy of ", bytes / 1e9, " GB; offered: up to ",
                    kMostBiasBytes / 1e9);
   }
-  masking.bias = device::Array::of(
+  masking.bias = gpu::Array::of(
       TensorView::contiguous(workspace.take<std::byte>(masking.rows() * row_bytes), bias.dtype,
                              {masking.sequences, masking.heads, masking.queries, masking.keys}));
   masking.sees_key = workspace.take<bool>(masking.rows());
@@ -71,15 +71,15 @@ class CudnnPlan final : public Plan {
         key_(graph_key(request, device)),
         slots_(slots_of(request, key_)),
         cores_(device.cores) {
-    device::Workspace workspace(nullptr);
+    gpu::Workspace workspace(nullptr);
     const bool attends = request.batch.size != 0 && request.tensors.q.elements() != 0 &&
                          request.tensors.k.elements() != 0;
     if (attends) {
       if (key_.bias) masking_of(request, key_, *key_.bias, workspace);  // Declines before building.
-      const device::CurrentDevice current(key_.device);
+      const gpu::CurrentDevice current(key_.device);
       graph_ = graph_for(key_);
     }
-    workspace = device::Workspace(nullptr);
+    workspace = gpu::Workspace(nullptr);
     scratch(workspace);
     workspace_bytes_ = workspace.bytes();
   }
@@ -92,7 +92,7 @@ class CudnnPlan final : public Plan {
   }
 
  private:
-  Scratch scratch(device::Workspace& workspace) const {
+  Scratch scratch(gpu::Workspace& workspace) const {
     Scratch parts;
     for (std::int64_t*& offsets : parts.slots.offsets) {
       offsets = workspace.take<std::int64_t>(key_.slots + 1);
@@ -108,11 +108,11 @@ class CudnnPlan final : public Plan {
   void launch(const Tensors& tensors, const Execution& execution) const override {
     if (graph_ != nullptr) check_strides(tensors, key_);
     const auto& [q, k, v, out, lse] = tensors;
-    const device::CurrentDevice current(key_.device);
+    const gpu::CurrentDevice current(key_.device);
     const auto stream = static_cast<cudaStream_t>(execution.stream);
-    device::Workspace workspace(execution.workspace);
+    gpu::Workspace workspace(execution.workspace);
     const Scratch parts = scratch(workspace);
-    const Results results{device::Array::of(out), device::Array::of(lse), key_.heads,
+    const Results results{gpu::Array::of(out), gpu::Array::of(lse), key_.heads,
                           key_.head_size / Results::kChunkChannels};
     const std::array placements{placement(q, key_.q), placement(k, key_.k), placement(v, key_.v),
                                 placement(out, key_.out),

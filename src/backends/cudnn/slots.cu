@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "backends/cudnn/slots.cuh"
-#include "device/runtime.hpp"
+#include "gpu/host/runtime.hpp"
 
 namespace regard::cudnn {
 namespace {
@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kBlockThreads) prepare(const Preparation job) 
 
   if (index < slots.sequences) {
     const Slot slot = slots[index];
-    const device::Span owned = packed ? slots.queries.span(index) : device::Span{0, tokens};
+    const gpu::Span owned = packed ? slots.queries.span(index) : gpu::Span{0, tokens};
     if (column.rank == 0) describe(job, index, index, slot);
     clear_rows(job.results, index, owned.start, slot.queries.start, column);
     clear_rows(job.results, index, slot.queries.start + slot.queries.length,
@@ -64,7 +64,7 @@ void launch_prepare(const Preparation& preparation, int cores, cudaStream_t stre
   const int columns = preparation.slot_count + 1;
   const dim3 grid(columns, std::max(2 * cores / columns, 1));
   prepare<<<grid, kBlockThreads, 0, stream>>>(preparation);
-  device::check_cuda(cudaGetLastError(), "launching the kernel that fills cuDNN's slots");
+  gpu::check_cuda(cudaGetLastError(), "launching the kernel that fills cuDNN's slots");
 }
 
 }  // namespace regard::cudnn

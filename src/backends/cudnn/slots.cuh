@@ -5,9 +5,9 @@
 #include <cstdint>
 
 #include "backends/cudnn/graph.hpp"
-#include "device/array.cuh"
-#include "device/mask.cuh"
-#include "device/sequences.cuh"
+#include "gpu/attention/array.cuh"
+#include "gpu/attention/mask.cuh"
+#include "gpu/attention/sequences.cuh"
 
 namespace regard::cudnn {
 
@@ -16,23 +16,23 @@ inline constexpr int kBlockThreads = 128;
 /// A sequence without the leading queries that see no key, for which cuDNN gives NaN, and without
 /// the leading keys that no query sees, which may hold NaN. The last query stays with the last key.
 struct Slot {
-  device::Span queries;
-  device::Span keys;
+  gpu::Span queries;
+  gpu::Span keys;
   int skipped_queries;
   int skipped_keys;
 };
 
 struct Slots {
-  device::Sequences queries;
-  device::Sequences keys;
-  device::BandMask band;
+  gpu::Sequences queries;
+  gpu::Sequences keys;
+  gpu::BandMask band;
   int sequences;
   int max_queries;  // What the graph and the mask have room for.
   int max_keys;
 
   __device__ Slot operator[](int sequence) const {
-    const device::Span all_queries = queries.span(sequence);
-    const device::Span all_keys = keys.span(sequence);
+    const gpu::Span all_queries = queries.span(sequence);
+    const gpu::Span all_keys = keys.span(sequence);
     const int query_count = min(all_queries.length, max_queries);
     const int key_count = min(all_keys.length, max_keys);
     if (query_count == 0 || key_count == 0) {
@@ -51,8 +51,8 @@ struct Slots {
 struct Results {
   static constexpr int kChunkChannels = 8;  // 16 bytes.
 
-  device::Array out;
-  device::Array lse;
+  gpu::Array out;
+  gpu::Array lse;
   int heads;
   int chunks;  // In one head's row.
 
@@ -82,8 +82,8 @@ void launch_prepare(const Preparation& preparation, int cores, cudaStream_t stre
 
 /// The caller's mask, and its copy for cuDNN. An axis of the copy with one entry is broadcast.
 struct Masking {
-  device::Array mask;
-  device::Array bias;
+  gpu::Array mask;
+  gpu::Array bias;
   bool* sees_key;  // For each row of the bias.
   int sequences;
   int heads;

@@ -9,7 +9,7 @@
 #include "backends/hopper/scores.cuh"
 #include "backends/hopper/storage.cuh"
 #include "backends/hopper/widener.cuh"
-#include "device/softmax.cuh"
+#include "gpu/attention/softmax.cuh"
 
 namespace regard::hopper {
 
@@ -23,12 +23,12 @@ class Turns {
   }
 
   __device__ void take() const {
-    if constexpr (kWarpgroups > 1) device::barrier_sync(1 + warpgroup_, kPair);
+    if constexpr (kWarpgroups > 1) gpu::barrier_sync(1 + warpgroup_, kPair);
   }
 
   __device__ void pass() const {
     if constexpr (kWarpgroups > 1) {
-      device::barrier_arrive(warpgroup_ == kWarpgroups - 1 ? 1 : 2 + warpgroup_, kPair);
+      gpu::barrier_arrive(warpgroup_ == kWarpgroups - 1 ? 1 : 2 + warpgroup_, kPair);
     }
   }
 
@@ -38,7 +38,7 @@ class Turns {
   }
 
  private:
-  static constexpr int kPair = 2 * device::kWarpgroupSize;
+  static constexpr int kPair = 2 * gpu::kWarpgroupSize;
 
   int warpgroup_;
 };
@@ -61,9 +61,9 @@ class Consumer {
     bool unfinished = false;  // The previous query tile lacks its last product.
     for (;; ++item_) {
       queries_.wait_for_work(item_);
-      const int key_tiles = device::warp_uniform(work(item_).key_tiles);
+      const int key_tiles = gpu::warp_uniform(work(item_).key_tiles);
       const bool has_rows =
-          device::warp_uniform(work(item_).rows) >
+          gpu::warp_uniform(work(item_).rows) >
           Team<kShape>(params_).rank() * kShape.rows() + warpgroup() * kRowsPerWarpgroup;
       if (has_rows) queries_.land();
       if (has_rows && unfinished) {
@@ -87,7 +87,7 @@ class Consumer {
       unfinished = has_rows;
     }
     turns_.close();
-    if (kShape.plain() && device::elect_one()) device::tma_store_wait_read();
+    if (kShape.plain() && gpu::elect_one()) gpu::tma_store_wait_read();
   }
 
  private:
@@ -105,7 +105,7 @@ class Consumer {
 
   __device__ void write_rows(const Work& done) {
     write_plain_rows<Element, kShape>(
-        params_, done, warp_, device::shared_address(shared_.staging[warp_]), softmax_, output_);
+        params_, done, warp_, gpu::shared_address(shared_.staging[warp_]), softmax_, output_);
   }
 
   __device__ void write_rows(const PackedWork& done) {
@@ -127,7 +127,7 @@ class Consumer {
   }
 
   __device__ void take_scores() {
-    device::pin(product());
+    gpu::pin(product());
     if constexpr (kShape.kv_heads > 1) pick(scores_, both_heads_);
   }
 
@@ -156,31 +156,30 @@ class Consumer {
     if constexpr (kScores) {
       start_scores<Element, kShape>(
           product(), queries, warpgroup(),
-          device::shared_address(&shared_.keys[shared_.key_pipe.stage(step_)]));
+          gpu::shared_address(&shared_.keys[shared_.key_pipe.stage(step_)]));
     }
     if constexpr (kOutput) {
       start_output<Element, kShape>(
           output_, weights_,
-          device::shared_address(&shared_.values[shared_.value_pipe.stage(step_ - 1)]),
-          accumulate_);
+          gpu::shared_address(&shared_.values[shared_.value_pipe.stage(step_ - 1)]), accumulate_);
     }
     turns_.pass();
     if constexpr (kScores) {
-      device::wgmma_wait<kOutput ? 1 : 0>();
+      gpu::wgmma_wait<kOutput ? 1 : 0>();
       shared_.release(params_, shared_.key_pipe, step_);
     }
   }
 
   __device__ void finish_output() {
-    device::wgmma_wait<0>();
-    device::pin(output_);
+    gpu::wgmma_wait<0>();
+    gpu::pin(output_);
     shared_.release(params_, shared_.value_pipe, step_ - 1);
   }
 
   // From the scores of a query tile's first keys to the weights of its last.
 
   __device__ void attend(const Work& tile, int key_tiles) {
-    int first_key = device::warp_uniform(tile.first_key);
+    int first_key = gpu::warp_uniform(tile.first_key);
     const BandScores band(params_, tile, warp_ * kRowsPerWarp);
     band.adjust(scores_, first_key);
     softmax_.first_tile(scores_, params_.scale_log2, weights_);
@@ -201,10 +200,10 @@ class Consumer {
   /// Most key tiles need no adjusting, and begin their softmax while the output product runs. The
   /// options make much code, so all other tiles share one copy of it.
   __device__ void attend(const PackedWork& tile, int key_tiles) {
-    int first_key = device::warp_uniform(tile.first_key);
+    int first_key = gpu::warp_uniform(tile.first_key);
     const OptionScores options(params_, tile, first_row());
     // In decoding most warps have no rows, and only take part in the products.
-    const int rows = device::warp_uniform(tile.rows) - first_row();
+    const int rows = gpu::warp_uniform(tile.rows) - first_row();
     softmax_.reset();
     accumulate_ = false;
     bool expect_larger = true;
@@ -270,7 +269,7 @@ class Consumer {
   std::uint32_t item_ = 0;   // Query tiles finished.
   std::uint32_t step_ = 0;   // Key tiles whose weights are made.
   bool accumulate_ = false;  // `output_` holds earlier key tiles of the same queries.
-  device::OnlineSoftmax<Element> softmax_;
+  gpu::OnlineSoftmax<Element> softmax_;
   float scores_[kShape.keys / 2];
   float both_heads_[kShape.kv_heads == 1 ? 1 : kShape.keys];
   std::uint32_t weights_[kShape.keys / 4];

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "backends/hopper/params.cuh"
-#include "device/logits.cuh"
+#include "gpu/attention/logits.cuh"
 
 namespace regard::hopper {
 
@@ -13,7 +13,7 @@ template <class Element, TileShape kShape, class Softmax>
 __device__ void write_plain_rows(const Params& params, const Work& work, int warp,
                                  SharedAddress staging, const Softmax& softmax,
                                  const float (&output)[kShape.head_size / 2]) {
-  const int lane = device::lane_index();
+  const int lane = gpu::lane_index();
   const RowBox box{kRowsPerWarp, work.rows - warp * kRowsPerWarp, work.token + warp * kRowsPerWarp,
                    work.head, work.sequence};
   if (box.count <= 0) return;
@@ -30,11 +30,10 @@ __device__ void write_plain_rows(const Params& params, const Work& work, int war
     }
   }
   const auto pair = [&](int i) {
-    return device::pack<Element>(output[2 * i] * inverse[i % 2],
-                                 output[2 * i + 1] * inverse[i % 2]);
+    return gpu::pack<Element>(output[2 * i] * inverse[i % 2], output[2 * i + 1] * inverse[i % 2]);
   };
 
-  if (device::elect_one()) device::tma_store_wait_read();  // The tile before this one.
+  if (gpu::elect_one()) gpu::tma_store_wait_read();  // The tile before this one.
   __syncwarp();
   const SharedAddress lane_row =
       staging + (lane % 16 * kShape.staging_pitch() + lane / 16 * 8) * kElementBytes;
@@ -43,16 +42,16 @@ __device__ void write_plain_rows(const Params& params, const Work& work, int war
     const SharedAddress to = lane_row + channel * kElementBytes;
     const int i = channel / 4;
     if (channel + 16 <= kShape.head_size) {
-      device::store_matrices(to, pair(i), pair(i + 1), pair(i + 2), pair(i + 3));
+      gpu::store_matrices(to, pair(i), pair(i + 1), pair(i + 2), pair(i + 3));
     } else {
-      device::store_matrices(to, pair(i), pair(i + 1));
+      gpu::store_matrices(to, pair(i), pair(i + 1));
     }
   }
-  device::fence_async_proxy();
+  gpu::fence_async_proxy();
   __syncwarp();
-  if (device::elect_one()) {
-    device::tma_store(params.maps.out, box.in(params, params.out), staging);
-    device::tma_store_commit();
+  if (gpu::elect_one()) {
+    gpu::tma_store(params.maps.out, box.in(params, params.out), staging);
+    gpu::tma_store_commit();
   }
 }
 
@@ -67,9 +66,8 @@ __device__ void store_row(std::byte* to, int channels, const float (&output)[kCo
 #pragma unroll
   for (int channel = 0; channel < 2 * kCount; channel += 16) {
     const int i = channel / 2 + 2 * half;
-    const std::uint32_t low = device::pack<Element>(output[i] * factor, output[i + 1] * factor);
-    const std::uint32_t high =
-        device::pack<Element>(output[i + 4] * factor, output[i + 5] * factor);
+    const std::uint32_t low = gpu::pack<Element>(output[i] * factor, output[i + 1] * factor);
+    const std::uint32_t high = gpu::pack<Element>(output[i + 4] * factor, output[i + 5] * factor);
     const std::uint32_t theirs = __shfl_xor_sync(kWholeWarp, odd ? low : high, 1);
     const uint2 four{odd ? theirs : low, odd ? high : theirs};
     if (channel < channels - lane_channel)
@@ -83,10 +81,10 @@ template <class Element, class Softmax, int kCount>
 __device__ void write_packed_rows(const Params& params, const PackedWork& work, int first_row,
                                   int first_channel, const Softmax& softmax,
                                   const float (&output)[kCount]) {
-  const int rows = device::warp_uniform(work.rows) - first_row;
+  const int rows = gpu::warp_uniform(work.rows) - first_row;
   if (rows <= 0) return;
-  const bool split = device::warp_uniform(work.cut.splits) > 1;
-  const int lane = device::lane_index_here();
+  const bool split = gpu::warp_uniform(work.cut.splits) > 1;
+  const int lane = gpu::lane_index_here();
   const bool reports = lane % 4 == 0 && first_channel == 0;
   const auto real = [&](int half) { return lane / 4 + 8 * half < rows; };
   Row row[2];
@@ -112,7 +110,7 @@ __device__ void write_packed_rows(const Params& params, const PackedWork& work, 
     return;
   }
 
-  const auto place = [&](const device::Array& array, int half) {
+  const auto place = [&](const gpu::Array& array, int half) {
     return array.at(work.sequence, work.queries.start + row[half].query, row[half].head);
   };
   std::byte* const to[2] = {place(params.out, 0), place(params.out, 1)};
@@ -122,7 +120,7 @@ __device__ void write_packed_rows(const Params& params, const PackedWork& work, 
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float lse = softmax.log_sum_exp(half, total[half]);
-      factor[half] *= device::add_sink(params.sinks, row[half].head, lse);
+      factor[half] *= gpu::add_sink(params.sinks, row[half].head, lse);
       if (reports && real(half) && params.lse)
         *reinterpret_cast<float*>(place(params.lse, half)) = lse;
     }

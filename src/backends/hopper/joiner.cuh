@@ -2,25 +2,25 @@
 #pragma once
 
 #include "backends/hopper/params.cuh"
-#include "device/joining.cuh"
-#include "device/pipeline.cuh"
-#include "device/wgmma.cuh"
+#include "gpu/arch/pipeline.cuh"
+#include "gpu/arch/wgmma.cuh"
+#include "gpu/schedule/joining.cuh"
 
 namespace regard::hopper {
 
 /// Called by the four consumer warps of every block, while the scheduler settles their tickets.
 /// The tasks of all sequences are dealt round the grid's warps.
-__device__ inline void join_splits(const Params& params, device::Pipeline<1>& grid_done, int warp) {
-  device::barrier_sync(kBlockDone, device::kWarpgroupSize + kWarpSize);
-  const unsigned warps = gridDim.x * (device::kWarpgroupSize / kWarpSize);
+__device__ inline void join_splits(const Params& params, gpu::Pipeline<1>& grid_done, int warp) {
+  gpu::barrier_sync(kBlockDone, gpu::kWarpgroupSize + kWarpSize);
+  const unsigned warps = gridDim.x * (gpu::kWarpgroupSize / kWarpSize);
   unsigned task = warp * gridDim.x + blockIdx.x;
 #pragma unroll 1
   for (int first = 0; first < params.batch.size; first += kWarpSize) {
     const int sequence = min(first + lane_index(), params.batch.size - 1);
     const Span queries = params.batch.queries.span(sequence);
-    const auto own = device::SplitSequence::read(params.partials, sequence, queries);
+    const auto own = gpu::SplitSequence::read(params.partials, sequence, queries);
     const unsigned tasks = sequence == first + lane_index() ? own.tasks(params) : 0;
-    const unsigned through = device::warp_running_sum(tasks);
+    const unsigned through = gpu::warp_running_sum(tasks);
     const unsigned all = __shfl_sync(kWholeWarp, through, kWarpSize - 1);
 #pragma unroll 1
     for (; task < all; task += warps) {

@@ -12,7 +12,7 @@
 #include "backends/hopper/scheduler.cuh"
 #include "backends/hopper/warming.cuh"
 #include "backends/hopper/widener.cuh"
-#include "device/padding.cuh"
+#include "gpu/attention/padding.cuh"
 
 namespace regard::hopper {
 
@@ -21,8 +21,8 @@ namespace regard::hopper {
 constexpr bool moves_registers(TileShape shape) { return shape.warpgroups > 1 || !shape.plain(); }
 
 constexpr int block_threads(TileShape shape) {
-  return shape.warpgroups * device::kWarpgroupSize +
-         (moves_registers(shape) ? device::kWarpgroupSize : kWarpSize);
+  return shape.warpgroups * gpu::kWarpgroupSize +
+         (moves_registers(shape) ? gpu::kWarpgroupSize : kWarpSize);
 }
 
 constexpr int producer_registers(TileShape shape) { return shape.plain() ? 32 : 56; }
@@ -44,13 +44,13 @@ constexpr int consumer_registers(TileShape shape) {
 template <TileShape kShape>
 __device__ void prefetch_maps(const Params& params) {
   const Maps& maps = params.maps;
-  if constexpr (kShape.wide_panels() != 0) device::tma_prefetch_map(maps.keys.wide);
-  if constexpr (kShape.narrow_panel() != 0) device::tma_prefetch_map(maps.keys.narrow);
-  if constexpr (!kShape.latent()) device::tma_prefetch_map(maps.values);
+  if constexpr (kShape.wide_panels() != 0) gpu::tma_prefetch_map(maps.keys.wide);
+  if constexpr (kShape.narrow_panel() != 0) gpu::tma_prefetch_map(maps.keys.narrow);
+  if constexpr (!kShape.latent()) gpu::tma_prefetch_map(maps.values);
   if constexpr (kShape.plain()) {
-    if constexpr (kShape.wide_panels() != 0) device::tma_prefetch_map(maps.queries.wide);
-    if constexpr (kShape.narrow_panel() != 0) device::tma_prefetch_map(maps.queries.narrow);
-    device::tma_prefetch_map(maps.out);
+    if constexpr (kShape.wide_panels() != 0) gpu::tma_prefetch_map(maps.queries.wide);
+    if constexpr (kShape.narrow_panel() != 0) gpu::tma_prefetch_map(maps.queries.narrow);
+    gpu::tma_prefetch_map(maps.out);
   }
 }
 
@@ -60,8 +60,8 @@ __device__ inline void prefetch_table(const Params& params) {
   const unsigned line = threadIdx.x * gridDim.x + blockIdx.x;
   const unsigned sequence = line / params.table_lines;
   if (sequence < params.batch.size)
-    device::prefetch_to_l2(params.pages.table.at(sequence) +
-                           line % params.table_lines * kTableLineBytes);
+    gpu::prefetch_to_l2(params.pages.table.at(sequence) +
+                        line % params.table_lines * kTableLineBytes);
 }
 
 /// `warp` counts within the producer's warpgroup.
@@ -88,19 +88,19 @@ __global__ void __maxnreg__(registers_at_launch(Tile::kShape))
 
   extern __shared__ __align__(1024) std::byte shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
-  const int warp = device::warp_uniform(static_cast<int>(threadIdx.x / kWarpSize));
+  const int warp = gpu::warp_uniform(static_cast<int>(threadIdx.x / kWarpSize));
 
   const bool paired = Team<kShape>(params).paired;
 
-  if (warp == Shared::kConsumerWarps && device::elect_one()) {
+  if (warp == Shared::kConsumerWarps && gpu::elect_one()) {
     if (kShape.plain() || params.box_keys != 0) prefetch_maps<kShape>(params);
     shared.init(params);
-    device::fence_async_proxy();
+    gpu::fence_async_proxy();
   }
   params.batch.prefetch();
   if constexpr (!kShape.plain()) prefetch_table(params);
   if (paired) {
-    device::cluster_sync();
+    gpu::cluster_sync();
   } else {
     __syncthreads();
   }
@@ -108,24 +108,24 @@ __global__ void __maxnreg__(registers_at_launch(Tile::kShape))
     if (warp < Shared::kConsumerWarps && params.warming.slots != 0)
       warm_cache(params, blockIdx.x * Shared::kConsumerWarps + warp);
   }
-  device::wait_for_earlier_grids();
-  device::admit_later_grids();
+  gpu::wait_for_earlier_grids();
+  gpu::admit_later_grids();
 
   if (warp >= Shared::kConsumerWarps) {
-    if constexpr (moves_registers(kShape)) device::shrink_registers<producer_registers(kShape)>();
+    if constexpr (moves_registers(kShape)) gpu::shrink_registers<producer_registers(kShape)>();
     produce<Element, kShape>(params, shared, warp - Shared::kConsumerWarps);
   } else {
-    if constexpr (moves_registers(kShape)) device::grow_registers<consumer_registers(kShape)>();
-    device::write_padding(params.batch, {params.out, params.lse, params.heads, params.value_size},
-                          blockIdx.x * Shared::kConsumerWarps + warp,
-                          gridDim.x * Shared::kConsumerWarps);
+    if constexpr (moves_registers(kShape)) gpu::grow_registers<consumer_registers(kShape)>();
+    gpu::write_padding(params.batch, {params.out, params.lse, params.heads, params.value_size},
+                       blockIdx.x * Shared::kConsumerWarps + warp,
+                       gridDim.x * Shared::kConsumerWarps);
     std::conditional_t<kShape.latent(), LatentConsumer<Element, kShape>, Consumer<Element, kShape>>
         consumer(params, shared, warp);
     consumer.run();
     if constexpr (kShape.thin()) {
       if (shared.joins) join_splits(params, shared.grid_done, warp);
     }
-    if (paired) device::cluster_sync();  // Each block's barriers must outlive the other's arrivals.
+    if (paired) gpu::cluster_sync();  // Each block's barriers must outlive the other's arrivals.
   }
 }
 

@@ -10,7 +10,7 @@
 #include "backends/hopper/queries.cuh"
 #include "backends/hopper/scores.cuh"
 #include "backends/hopper/storage.cuh"
-#include "device/softmax.cuh"
+#include "gpu/attention/softmax.cuh"
 
 namespace regard::hopper {
 
@@ -27,11 +27,11 @@ class LatentConsumer {
         first_row_(queries_.first_row(warp % 4)) {}
 
   __device__ void run() {
-    if (!leads_) device::barrier_arrive(kTaken, kBoth);
+    if (!leads_) gpu::barrier_arrive(kTaken, kBoth);
     for (std::uint32_t item = 0;; ++item) {
       if (leads_) queries_.wait_for_work(item);
       const PackedWork& work = shared_.wait_for_work(item);
-      if (device::warp_uniform(work.key_tiles) == 0) break;
+      if (gpu::warp_uniform(work.key_tiles) == 0) break;
       if (leads_) {
         lead(work, item);
       } else {
@@ -41,33 +41,33 @@ class LatentConsumer {
                                  softmax_, output_);
       queries_.forget(item);
     }
-    if (leads_) device::barrier_sync(kTaken, kBoth);
+    if (leads_) gpu::barrier_sync(kTaken, kBoth);
   }
 
  private:
-  using Softmax = device::OnlineSoftmax<Element>;
+  using Softmax = gpu::OnlineSoftmax<Element>;
   static_assert(sizeof(Softmax) == sizeof(float4));
 
   // Named barriers around the handover.
   static constexpr int kGiven = 1;
   static constexpr int kTaken = 2;
-  static constexpr int kBoth = 2 * device::kWarpgroupSize;
+  static constexpr int kBoth = 2 * gpu::kWarpgroupSize;
 
   __device__ void lead(const PackedWork& work, std::uint32_t item) {
-    const bool active = device::warp_uniform(work.rows) > first_row_;
-    const int key_tiles = device::warp_uniform(work.key_tiles);
+    const bool active = gpu::warp_uniform(work.rows) > first_row_;
+    const int key_tiles = gpu::warp_uniform(work.key_tiles);
     const OptionScores options(params_, work, first_row_);
     softmax_.reset();
-    int first_key = device::warp_uniform(work.first_key);
+    int first_key = gpu::warp_uniform(work.first_key);
     queries_.land();
 #pragma unroll 1
     for (int tile = 0; tile < key_tiles; ++tile, first_key += kShape.keys) {
       float scores[kShape.keys / 2];
       shared_.wait_for_keys(params_, step_);
-      start_scores<Element, kShape>(scores, device::shared_address(&shared_.queries), 0, keys());
-      device::barrier_sync(kTaken, kBoth);
-      device::wgmma_wait<0>();
-      device::pin(scores);
+      start_scores<Element, kShape>(scores, gpu::shared_address(&shared_.queries), 0, keys());
+      gpu::barrier_sync(kTaken, kBoth);
+      gpu::wgmma_wait<0>();
+      gpu::pin(scores);
       if (active) {
         options.adjust(scores, first_key);
         softmax_.next_tile(scores, options.scale_log2(), weights_, output_,
@@ -79,7 +79,7 @@ class LatentConsumer {
         }
         shared_.values.softmax[twin()] = std::bit_cast<float4>(softmax_);
       }
-      device::barrier_arrive(kGiven, kBoth);
+      gpu::barrier_arrive(kGiven, kBoth);
       mix(keys(), tile != 0);
     }
     queries_.release(item);
@@ -87,12 +87,12 @@ class LatentConsumer {
 
   __device__ void follow(const PackedWork& work) {
     constexpr int kLeadersBytes = kShape.own_channels() * kElementBytes * kShape.keys;
-    const bool active = device::warp_uniform(work.rows) > first_row_;
-    const int key_tiles = device::warp_uniform(work.key_tiles);
+    const bool active = gpu::warp_uniform(work.rows) > first_row_;
+    const int key_tiles = gpu::warp_uniform(work.key_tiles);
 #pragma unroll 1
     for (int tile = 0; tile < key_tiles; ++tile) {
       shared_.wait_for_keys(params_, step_);
-      device::barrier_sync(kGiven, kBoth);
+      gpu::barrier_sync(kGiven, kBoth);
       if (active) {
 #pragma unroll
         for (int i = 0; i < kShape.keys / 4; i += 4) {
@@ -104,23 +104,23 @@ class LatentConsumer {
         }
         softmax_.follow(std::bit_cast<Softmax>(shared_.values.softmax[twin()]), output_);
       }
-      device::barrier_arrive(kTaken, kBoth);
+      gpu::barrier_arrive(kTaken, kBoth);
       mix(keys() + kLeadersBytes, tile != 0);
     }
   }
 
   __device__ void mix(SharedAddress values, bool accumulate) {
     start_output<Element, kShape>(output_, weights_, values, accumulate);
-    device::wgmma_wait<0>();
-    device::pin(output_);
+    gpu::wgmma_wait<0>();
+    gpu::pin(output_);
     shared_.release(params_, shared_.key_pipe, step_++);
   }
 
   __device__ SharedAddress keys() const {
-    return device::shared_address(&shared_.keys[shared_.key_pipe.stage(step_)]);
+    return gpu::shared_address(&shared_.keys[shared_.key_pipe.stage(step_)]);
   }
 
-  __device__ static int twin() { return static_cast<int>(threadIdx.x) % device::kWarpgroupSize; }
+  __device__ static int twin() { return static_cast<int>(threadIdx.x) % gpu::kWarpgroupSize; }
 
   const Params& params_;
   Shared& shared_;

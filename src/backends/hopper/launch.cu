@@ -8,10 +8,10 @@
 #include "backends/hopper/tensor_map.hpp"
 #include "backends/hopper/tiles.hpp"
 #include "core/tensors.hpp"
-#include "device/passes.cuh"
-#include "device/runtime.hpp"
-#include "device/scale.hpp"
-#include "device/tickets.hpp"
+#include "gpu/attention/scale.hpp"
+#include "gpu/host/passes.cuh"
+#include "gpu/host/runtime.hpp"
+#include "gpu/host/tickets.hpp"
 
 namespace regard::hopper {
 namespace {
@@ -19,8 +19,8 @@ namespace {
 using RowStrides = std::array<std::int64_t, 4>;  // Of q, k, v and out, in bytes.
 
 /// An axis that is never stepped along may have any stride, even one that the driver would refuse.
-device::Array array_of(const TensorView& tensor) {
-  device::Array array = device::Array::of(tensor);
+gpu::Array array_of(const TensorView& tensor) {
+  gpu::Array array = gpu::Array::of(tensor);
   for (int axis = 0; axis < 3; ++axis) {
     if (tensor.shape[axis] <= 1 || tensor.elements() == 0) array.strides[axis] = 0;
   }
@@ -110,16 +110,16 @@ Warming plan_warming(const Batch& batch, const Params& params, TileShape shape, 
 Params plan_params(const Request& request, TileShape shape) {
   const auto& [config, batch, tensors, validate] = request;
   Params params{};
-  params.batch = device::BatchSpans::of(batch);
-  params.visibility = device::Visibility::of(request);
+  params.batch = gpu::BatchSpans::of(batch);
+  params.visibility = gpu::Visibility::of(request);
   params.heads = config.num_heads;
   params.kv_heads = config.num_kv_heads;
   params.group = config.num_heads / config.num_kv_heads;
   params.head_size = config.head_size;
   params.value_size = config.value_size;
-  params.prescaled = !device::is_plain_scale(batch.scale);
+  params.prescaled = !gpu::is_plain_scale(batch.scale);
   params.scale = static_cast<float>(batch.scale);
-  params.scale_log2 = params.prescaled ? device::kLog2E : device::scale_log2(batch.scale);
+  params.scale_log2 = params.prescaled ? gpu::kLog2E : gpu::scale_log2(batch.scale);
 
   params.fp8 = is_fp8(config.kv_cache_dtype);
   params.batch_invariant = config.batch_invariant;
@@ -128,13 +128,13 @@ Params plan_params(const Request& request, TileShape shape) {
   params.paired = prefers_pairs(request, shape);
   params.loaders = loaders(params, shape);
   params.table_lines = table_lines(batch);
-  params.rows_per_token = device::Divisor::of(rows_per_token(config, shape));
-  params.pages = device::Pages::of(request);
+  params.rows_per_token = gpu::Divisor::of(rows_per_token(config, shape));
+  params.pages = gpu::Pages::of(request);
   params.softcap = static_cast<float>(batch.softcap);
-  params.alibi_slopes = device::Array::of(batch.alibi_slopes);
-  params.sinks = device::Array::of(batch.sinks);
-  params.k_scale = device::Scale::of(batch.k_scale);
-  params.v_scale = device::Scale::of(batch.v_scale);
+  params.alibi_slopes = gpu::Array::of(batch.alibi_slopes);
+  params.sinks = gpu::Array::of(batch.sinks);
+  params.k_scale = gpu::Scale::of(batch.k_scale);
+  params.v_scale = gpu::Scale::of(batch.v_scale);
   return params;
 }
 
@@ -142,7 +142,7 @@ Params plan_params(const Request& request, TileShape shape) {
 int grid_blocks(const Request& request, const DeviceInfo& device, TileShape shape,
                 std::int64_t splits, int cluster) {
   const std::int64_t items = most_items(request, shape);
-  device::require_countable(
+  gpu::require_countable(
       std::max(request.config.batch_invariant ? items * splits : items,
                request.batch.queries.tokens * rows_per_token(request.config, shape)));
   const std::int64_t clusters = device.cores * blocks_per_sm(request, shape) / cluster;
@@ -169,7 +169,7 @@ class HopperPlan final : public Plan {
         blocks_(grid_blocks(request, device, kernel.shape, splits_, cluster())),
         passes_(request, checked_partial_rows(request, kernel.shape, splits_, blocks_)) {
     params_.fixed_splits = fixed_splits(request, kernel.shape, splits_, blocks_);
-    device::load_kernel(kernel.function, kernel.shared_bytes);
+    gpu::load_kernel(kernel.function, kernel.shared_bytes);
     anchor_ = find_anchor();
     params_.anchor = static_cast<const std::byte*>(anchor_);
     params_.maps = make_maps(anchor_, params_, strides_, kernel.shape);
@@ -189,7 +189,7 @@ class HopperPlan final : public Plan {
   int cluster() const { return params_.paired ? 2 : 1; }
 
   void launch(const Tensors& tensors, const Execution& execution) const override {
-    const device::CurrentDevice current(device_);
+    const gpu::CurrentDevice current(device_);
     const auto stream = static_cast<cudaStream_t>(execution.stream);
     Params params = params_;
     if (const RowStrides strides = row_strides(tensors); strides != strides_) {
@@ -199,8 +199,8 @@ class HopperPlan final : public Plan {
     params.k = array_of(tensors.k);
     params.v = array_of(tensors.v);
     params.out = array_of(tensors.out);
-    params.lse = device::Array::of(tensors.lse);
-    if (params.fixed_splits != 1) params.counter = device::ticket_counter(device_, stream);
+    params.lse = gpu::Array::of(tensors.lse);
+    if (params.fixed_splits != 1) params.counter = gpu::ticket_counter(device_, stream);
     params.joins = kernel_.shape.thin() && passes_.splits() && params.counter != nullptr;
 
     passes_.before(request(), params, execution);
@@ -208,7 +208,7 @@ class HopperPlan final : public Plan {
       params.warming = plan_warming(request().batch, params, kernel_.shape,
                                     blocks_ * kernel_.shape.warpgroups * 4);
     // Each kernel sets itself up while the one before it drains.
-    device::launch_kernel(
+    gpu::launch_kernel(
         kernel_.function, params,
         {dim3(blocks_), kernel_.threads, kernel_.shared_bytes, stream, true, cluster()},
         "launching the hopper kernel");
@@ -222,7 +222,7 @@ class HopperPlan final : public Plan {
   int device_;
   std::int64_t splits_;
   int blocks_;
-  device::Passes passes_;
+  gpu::Passes passes_;
   void* anchor_ = nullptr;
 };
 
@@ -230,7 +230,7 @@ class HopperPlan final : public Plan {
 
 std::unique_ptr<Plan> make_plan(const Request& request, const DeviceInfo& device,
                                 const Kernel& kernel) {
-  const device::CurrentDevice current(device.device.index);
+  const gpu::CurrentDevice current(device.device.index);
   return std::make_unique<HopperPlan>(request, device, kernel);
 }
 

@@ -25,7 +25,7 @@ class BoxedKeys {
         work_(work),
         loader_(loader),
         // A cache that one tile reads should not push out of L2 what others will need.
-        policy_(device::cache_policy(device::warp_uniform(
+        policy_(gpu::cache_policy(gpu::warp_uniform(
             work.first_row == 0 &&
             work.queries.length * params.rows_per_token.value <= Team<kShape>(params).rows()))),
         own_key_(work.first_key + lane_index() / kShape.kv_heads * params.box_keys) {
@@ -72,18 +72,18 @@ class BoxedKeys {
         const auto found = [&](int own) {
           return __shfl_sync(kWholeWarp, own, sent_ + box + head);
         };
-        device::TensorCoordinates at{first * kWideChannels, found(boxes_[kSide].x1),
-                                     found(boxes_[kSide].x2), found(boxes_[kSide].x3)};
-        if (!device::elect_one()) continue;
+        gpu::TensorCoordinates at{first * kWideChannels, found(boxes_[kSide].x1),
+                                  found(boxes_[kSide].x2), found(boxes_[kSide].x3)};
+        if (!gpu::elect_one()) continue;
 #pragma unroll
         for (int panel = 0; panel < kPanels; panel += kBlocks, at.x0 += kBlocks * kWideChannels) {
           // One product spans a panel of each head's keys, or all panels of all values.
           const int slot = kSide == kKeys ? panel * kShape.kv_heads + head : head * kPanels + panel;
           const SharedAddress place = to + slot * kSpread * kPanelBytes;
           if constexpr (kBlocks == 1) {
-            device::tma_load(place, map, at, barrier, policy_);
+            gpu::tma_load(place, map, at, barrier, policy_);
           } else if (panel + 1 < kPanels || first == 0) {
-            device::tma_load_for_pair(place, map, at, barrier, policy_);
+            gpu::tma_load_for_pair(place, map, at, barrier, policy_);
           }
         }
       }
@@ -93,10 +93,10 @@ class BoxedKeys {
 
   __device__ void locate() {
     const int key = max(own_key_, work_.run.begin);
-    const device::KeyPlace place = params_.pages.locate(params_.pages.table.at(work_.sequence),
-                                                        key < work_.run.end ? key : -1);
+    const gpu::KeyPlace place = params_.pages.locate(params_.pages.table.at(work_.sequence),
+                                                     key < work_.run.end ? key : -1);
     const int shift = rows_shifted(place);
-    const auto box_in = [&](const device::Array& array) {
+    const auto box_in = [&](const gpu::Array& array) {
       const std::byte* base = work_.base(params_, array, lane_index() % kShape.kv_heads);
       return box_at(params_, place.in(array, base) - max(shift, 0) * array.strides[1], shift);
     };
@@ -105,7 +105,7 @@ class BoxedKeys {
   }
 
   /// The box's first row in its map. Either end of a box can be cut off, though not both.
-  __device__ int rows_shifted(device::KeyPlace place) const {
+  __device__ int rows_shifted(gpu::KeyPlace place) const {
     const int early = own_key_ - work_.run.begin;
     const int late = max(own_key_ + params_.box_keys - work_.run.end, 0);
     return !params_.pages.holds(place) ? params_.box_keys : early < 0 ? early : late;
@@ -117,7 +117,7 @@ class BoxedKeys {
   std::uint64_t policy_;
   int own_key_;   // The first of this lane's box.
   int sent_ = 0;  // Lanes whose boxes are loaded.
-  device::TensorCoordinates boxes_[2];
+  gpu::TensorCoordinates boxes_[2];
 };
 
 /// For `indices`, and for blocks too small or odd to make good boxes. Lists are read two tiles
@@ -138,7 +138,7 @@ class GatheredKeys {
   template <int kPanels, Side kSide, class Pipe>
   __device__ void send(SharedAddress to, Pipe& pipe, std::uint32_t step) const {
     constexpr int kPanelBytes = kShape.keys * kWideBytes;
-    const device::Array& array = kSide == kKeys ? params_.k : params_.v;
+    const gpu::Array& array = kSide == kKeys ? params_.k : params_.v;
     const int size = kSide == kKeys ? params_.head_size : params_.value_size;
     const std::byte* base = work_.base(params_, array);
     pipe.wait_empty(step);
@@ -163,7 +163,7 @@ class GatheredKeys {
     const std::byte* table_row = params_.pages.table.at(work_.sequence);
 #pragma unroll
     for (int n = 0; n < kOwnKeys; ++n)
-      places_[n] = params_.pages.locate(table_row, device::KeyLists::within(keys_[n], work_.keys));
+      places_[n] = params_.pages.locate(table_row, gpu::KeyLists::within(keys_[n], work_.keys));
     column_ += kShape.keys;
     name_keys();
   }
@@ -185,7 +185,7 @@ class GatheredKeys {
   const int* list_;
   int column_;
   int keys_[kOwnKeys];
-  device::KeyPlace places_[kOwnKeys];
+  gpu::KeyPlace places_[kOwnKeys];
 };
 
 /// With this many key tiles of an item left to load, the scheduler draws the next: late enough
@@ -204,30 +204,30 @@ class Loader {
   __device__ void run() {
     for (std::uint32_t item = 0;; ++item) {
       const PackedWork& work = shared_.wait_for_work(item);
-      if (device::warp_uniform(work.key_tiles) == 0) break;
+      if (gpu::warp_uniform(work.key_tiles) == 0) break;
       if (params_.box_keys != 0) {
         load<BoxedKeys<kShape>>(work, item);
       } else if constexpr (kShape.kv_heads == 1) {
         load<GatheredKeys<kShape>>(work, item);
       }
     }
-    device::copy_async_wait_all();
+    gpu::copy_async_wait_all();
   }
 
  private:
   template <class Keys>
   __device__ void load(const PackedWork& work, std::uint32_t item) {
     Keys keys(params_, work, index_);
-    const int key_tiles = device::warp_uniform(work.key_tiles);
+    const int key_tiles = gpu::warp_uniform(work.key_tiles);
 #pragma unroll 1
     for (int left = key_tiles;; ++step_) {
       if (index_ == 0 && left == min(key_tiles, kDrawAhead<kShape>)) shared_.demand.publish(item);
       const int stage = shared_.key_pipe.stage(step_);
-      keys.template send<kShape.wide_panels(), kKeys>(device::shared_address(&shared_.keys[stage]),
+      keys.template send<kShape.wide_panels(), kKeys>(gpu::shared_address(&shared_.keys[stage]),
                                                       shared_.key_pipe, step_);
       if constexpr (!kShape.latent()) {
         keys.template send<kShape.value_panels(), kValues>(
-            device::shared_address(&shared_.values[stage]), shared_.value_pipe, step_);
+            gpu::shared_address(&shared_.values[stage]), shared_.value_pipe, step_);
       }
       if (--left == 0) break;
       keys.advance();

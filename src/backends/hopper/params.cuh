@@ -8,24 +8,24 @@
 
 #include "backends/hopper/tensor_map.hpp"
 #include "backends/hopper/tile_shape.hpp"
-#include "device/array.cuh"
-#include "device/combine.cuh"
-#include "device/divisor.cuh"
-#include "device/key_lists.cuh"
-#include "device/mask.cuh"
-#include "device/pages.cuh"
-#include "device/sequences.cuh"
-#include "device/tickets.hpp"
+#include "gpu/attention/array.cuh"
+#include "gpu/attention/divisor.cuh"
+#include "gpu/attention/mask.cuh"
+#include "gpu/attention/pages.cuh"
+#include "gpu/attention/sequences.cuh"
+#include "gpu/host/tickets.hpp"
+#include "gpu/schedule/combine.cuh"
+#include "gpu/schedule/key_lists.cuh"
 
 namespace regard::hopper {
 
-using device::ceil_div;
-using device::KeyRange;
-using device::kWarpSize;
-using device::kWholeWarp;
-using device::lane_index;
-using device::SharedAddress;
-using device::Span;
+using gpu::ceil_div;
+using gpu::KeyRange;
+using gpu::kWarpSize;
+using gpu::kWholeWarp;
+using gpu::lane_index;
+using gpu::SharedAddress;
+using gpu::Span;
 
 /// Queries or keys: a map for each width of panel.
 struct PanelMaps {
@@ -55,14 +55,14 @@ struct Warming {
 struct Params {
   Maps maps;
   const std::byte* anchor;
-  device::Array q;
-  device::Array k;
-  device::Array v;
-  device::Array out;
-  device::Array lse;
-  device::BatchSpans batch;
-  device::Visibility visibility;
-  device::TicketCounter* counter;
+  gpu::Array q;
+  gpu::Array k;
+  gpu::Array v;
+  gpu::Array out;
+  gpu::Array lse;
+  gpu::BatchSpans batch;
+  gpu::Visibility visibility;
+  gpu::TicketCounter* counter;
   int heads;
   int kv_heads;
   int group;  // Heads for each KV head.
@@ -89,15 +89,15 @@ struct Params {
   int boxes;     // In one panel of a tile, over all its KV heads.
   Warming warming;
   int table_lines;  // In a row of the block table; 0 if it is not worth prefetching.
-  device::Divisor rows_per_token;
-  device::Pages pages;
-  device::KeyLists lists;
-  device::Partials partials;
+  gpu::Divisor rows_per_token;
+  gpu::Pages pages;
+  gpu::KeyLists lists;
+  gpu::Partials partials;
   float softcap;
-  device::Array alibi_slopes;
-  device::Array sinks;
-  device::Scale k_scale;
-  device::Scale v_scale;
+  gpu::Array alibi_slopes;
+  gpu::Array sinks;
+  gpu::Scale k_scale;
+  gpu::Scale v_scale;
 };
 
 /// The block's place among those that share tiles.
@@ -146,7 +146,7 @@ struct PackedWork {
   Span queries;  // The sequence's.
   Span keys;
   KeyRange run;  // No other key is read.
-  device::Cut cut;
+  gpu::Cut cut;
   int split;
 
   /// Rows past the last real one stand for that one.
@@ -162,7 +162,7 @@ struct PackedWork {
   }
 
   /// Of keys or values, for the tile's KV head `nth`.
-  __device__ const std::byte* base(const Params& params, const device::Array& array,
+  __device__ const std::byte* base(const Params& params, const gpu::Array& array,
                                    int nth = 0) const {
     return params.pages.base(array, sequence, keys.start, kv_head + nth);
   }
@@ -177,8 +177,8 @@ struct PackedWork {
 
 /// Where a box starts in its map, given the address that row 0 of the map is to have: see
 /// tensor_map.hpp.
-__device__ inline device::TensorCoordinates box_at(const Params& params, const std::byte* row_zero,
-                                                   int first_row) {
+__device__ inline gpu::TensorCoordinates box_at(const Params& params, const std::byte* row_zero,
+                                                int first_row) {
   const auto offset =
       reinterpret_cast<std::uint64_t>(row_zero) - reinterpret_cast<std::uint64_t>(params.anchor);
   constexpr std::uint64_t kLowBits = (std::uint64_t{1} << kHighShift) - 1;
@@ -194,7 +194,7 @@ struct RowBox {
   int head;
   int sequence;
 
-  __device__ device::TensorCoordinates in(const Params& params, const device::Array& array) const {
+  __device__ gpu::TensorCoordinates in(const Params& params, const gpu::Array& array) const {
     const int skipped = max(box_rows - count, 0);
     return box_at(params, array.at(sequence, token - skipped, head), skipped);
   }

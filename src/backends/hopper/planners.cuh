@@ -16,7 +16,7 @@ class BatchPlanner {
       : params_(params), tiling_(tiling) {}
 
   /// For rising tickets. False past the last.
-  __device__ bool find(std::uint32_t ticket, device::QueryTile& tile, device::Cut& cut) {
+  __device__ bool find(std::uint32_t ticket, gpu::QueryTile& tile, gpu::Cut& cut) {
     if (!schedule_.find(params_.batch, tiling_, ticket, tile)) return false;
     cut = {1, 0};
     if (!tiling_.splits_any()) return true;
@@ -45,25 +45,24 @@ class BatchPlanner {
     const std::uint32_t too_many = params_.partials.rows + 1;
     int splits = 1;
     std::uint32_t wanted = 0;
-    if (const int sequence = group_ + device::lane_index_here(); sequence < params_.batch.size) {
+    if (const int sequence = group_ + gpu::lane_index_here(); sequence < params_.batch.size) {
       const Span queries = params_.batch.queries.span(sequence);
       splits = tiling_.splits(queries, params_.batch.keys.span(sequence));
       const std::int64_t rows = std::int64_t{queries.length} * params_.heads * splits;
       if (splits > 1) wanted = min(rows, std::int64_t{too_many});
     }
-    const std::uint32_t through = taken_ + device::warp_running_sum(wanted);
-    own_ = wanted != 0 && through < too_many
-               ? device::Cut{splits, static_cast<int>(through - wanted)}
-               : device::Cut{1, 0};
+    const std::uint32_t through = taken_ + gpu::warp_running_sum(wanted);
+    own_ = wanted != 0 && through < too_many ? gpu::Cut{splits, static_cast<int>(through - wanted)}
+                                             : gpu::Cut{1, 0};
     taken_ = min(__shfl_sync(kWholeWarp, through, kWarpSize - 1), too_many);
   }
 
   const Params& params_;
   const PackedTiling<kShape>& tiling_;
-  device::TileSchedule schedule_ = device::TileSchedule::start();
+  gpu::TileSchedule schedule_ = gpu::TileSchedule::start();
   int group_ = -kWarpSize;  // The first of the 32 sequences that are cut.
   std::uint32_t taken_ = 0;
-  device::Cut own_{};  // Of this lane's sequence.
+  gpu::Cut own_{};  // Of this lane's sequence.
 };
 
 /// For a step whose sequences each fit one tile, and that is not split or has only one sequence.
@@ -81,7 +80,7 @@ class FixedPlanner {
 
   __device__ bool splits_any() const { return splits_ > 1; }
 
-  __device__ bool find(std::uint32_t ticket, device::QueryTile& tile, device::Cut& cut) {
+  __device__ bool find(std::uint32_t ticket, gpu::QueryTile& tile, gpu::Cut& cut) {
     const unsigned parts = tile_heads<kShape>(params_) * splits_;
     if (ticket >= params_.batch.size * parts) return false;
     int sequence = 0;

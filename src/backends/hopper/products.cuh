@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "backends/hopper/storage.cuh"
-#include "device/wgmma.cuh"
+#include "gpu/arch/wgmma.cuh"
 
 namespace regard::hopper {
 
@@ -12,7 +12,7 @@ namespace regard::hopper {
 template <class Element, TileShape kShape>
 __device__ void start_scores(float (&scores)[kShape.stored_keys() / 2], SharedAddress queries,
                              int warpgroup, SharedAddress keys) {
-  constexpr int kStepBytes = device::kWgmmaDepth * kElementBytes;
+  constexpr int kStepBytes = gpu::kWgmmaDepth * kElementBytes;
   const auto multiply_panel = [&]<int kChannels>(int panel) {
     constexpr int kRowBytes = kChannels * kElementBytes;
     const SharedAddress own_queries = queries + warpgroup * kRowsPerWarpgroup * kRowBytes;
@@ -20,14 +20,14 @@ __device__ void start_scores(float (&scores)[kShape.stored_keys() / 2], SharedAd
 #pragma unroll
     for (int offset = 0; offset < min(kRowBytes, kShape.depth() * kElementBytes - ahead);
          offset += kStepBytes) {
-      device::wgmma_shared<Element>(
+      gpu::wgmma_shared<Element>(
           scores,
-          device::matrix_descriptor<kRowBytes>(own_queries, kShape.stored_rows() * ahead + offset),
-          device::matrix_descriptor<kRowBytes>(keys, kShape.stored_keys() * ahead + offset),
+          gpu::matrix_descriptor<kRowBytes>(own_queries, kShape.stored_rows() * ahead + offset),
+          gpu::matrix_descriptor<kRowBytes>(keys, kShape.stored_keys() * ahead + offset),
           panel + offset != 0);
     }
   };
-  device::wgmma_fence();
+  gpu::wgmma_fence();
 #pragma unroll
   for (int panel = 0; panel < kShape.wide_panels(); ++panel) {
     multiply_panel.template operator()<kWideChannels>(panel);
@@ -35,7 +35,7 @@ __device__ void start_scores(float (&scores)[kShape.stored_keys() / 2], SharedAd
   if constexpr (kShape.narrow_panel() != 0) {
     multiply_panel.template operator()<kShape.narrow_panel()>(kShape.wide_panels());
   }
-  device::wgmma_commit();
+  gpu::wgmma_commit();
 }
 
 /// output = P V, or output += P V.
@@ -45,16 +45,16 @@ __device__ void start_output(float (&output)[kShape.own_channels() / 2],
                              bool accumulate) {
   constexpr int kRowBytes = kShape.value_panel * kElementBytes;
   constexpr int kPanelBytes = TileSizes<kShape>::kValuePanelBytes;
-  device::pin(output);
-  device::wgmma_fence();
+  gpu::pin(output);
+  gpu::wgmma_fence();
 #pragma unroll
-  for (int key = 0; key < kShape.keys; key += device::kWgmmaDepth) {
-    device::wgmma_registers<Element>(
+  for (int key = 0; key < kShape.keys; key += gpu::kWgmmaDepth) {
+    gpu::wgmma_registers<Element>(
         output, &weights[key / 4],
-        device::matrix_descriptor<kRowBytes, kPanelBytes>(values, key * kRowBytes),
+        gpu::matrix_descriptor<kRowBytes, kPanelBytes>(values, key * kRowBytes),
         accumulate || key != 0);
   }
-  device::wgmma_commit();
+  gpu::wgmma_commit();
 }
 
 }  // namespace regard::hopper

@@ -6,7 +6,7 @@
 
 #include "backends/hopper/gather.cuh"
 #include "backends/hopper/storage.cuh"
-#include "device/wgmma.cuh"
+#include "gpu/arch/wgmma.cuh"
 
 namespace regard::hopper {
 
@@ -27,7 +27,7 @@ class PlainQueries {
   __device__ void forget(std::uint32_t /*item*/) {}
 
   __device__ SharedAddress address(std::uint32_t item) const {
-    return device::shared_address(&shared_.queries[shared_.query_pipe.stage(item)]);
+    return gpu::shared_address(&shared_.queries[shared_.query_pipe.stage(item)]);
   }
 
  private:
@@ -63,10 +63,10 @@ class PackedQueries {
 
   /// Called by a whole warpgroup before its first product.
   __device__ void land() {
-    device::copy_async_wait_all();
-    device::fence_async_proxy();
+    gpu::copy_async_wait_all();
+    gpu::fence_async_proxy();
     if constexpr (kShape.stored_rows() == kRowsPerWarpgroup) {
-      device::barrier_sync(kQueriesLanded, device::kWarpgroupSize);
+      gpu::barrier_sync(kQueriesLanded, gpu::kWarpgroupSize);
     } else {
       __syncwarp();  // Taking its turn holds the warpgroup together.
     }
@@ -81,8 +81,8 @@ class PackedQueries {
   /// From a constant address the compiler would make all of the queries' descriptors once, and keep
   /// them in registers that large heads cannot spare. So theirs is read each time.
   __device__ SharedAddress address(std::uint32_t /*item*/) const {
-    return kShape.wide_panels() > 2 ? device::warp_uniform(shared_.queries_address)
-                                    : device::shared_address(&shared_.queries);
+    return kShape.wide_panels() > 2 ? gpu::warp_uniform(shared_.queries_address)
+                                    : gpu::shared_address(&shared_.queries);
   }
 
  private:
@@ -90,16 +90,16 @@ class PackedQueries {
   static constexpr int kPanelBytes = kShape.stored_rows() * kWideBytes;
 
   __device__ SharedAddress own_rows() const {
-    return device::shared_address(&shared_.queries) + warp_ * kRowsPerWarp * kWideBytes;
+    return gpu::shared_address(&shared_.queries) + warp_ * kRowsPerWarp * kWideBytes;
   }
 
   /// A warp without a real row leaves its scores alone, so its queries may be anything.
   __device__ void fetch(std::uint32_t item) {
     const PackedWork& work = shared_.wait_for_work(item, kv_head());
     const int first = first_row(warp_);
-    const int rows = device::warp_uniform(work.rows);
+    const int rows = gpu::warp_uniform(work.rows);
     if (rows <= first) return;
-    const int lane = device::lane_index_here();
+    const int lane = gpu::lane_index_here();
     const int index = first + lane;
     const std::byte* own = work.query_row(params_, index);
 #pragma unroll 1

@@ -23,13 +23,13 @@ class Scheduler {
     } else if (Team<kShape>(params_).rank() == 0) {
       run_wide();
     }
-    device::TicketQueue(params_.counter).leave();
-    device::copy_async_wait_all();
+    gpu::TicketQueue(params_.counter).leave();
+    gpu::copy_async_wait_all();
   }
 
  private:
   __device__ Tiling read_batch() {
-    params_.batch.warm(0, device::shared_address(&shared_.discarded));
+    params_.batch.warm(0, gpu::shared_address(&shared_.discarded));
     return Tiling(params_);
   }
 
@@ -44,9 +44,9 @@ class Scheduler {
     for (;; tiling.serve(own ^ 1)) {
       const int which = tiling.queue();
       const bool all = which == Tiling::kAll;
-      device::TicketQueue queue(params_.counter, all ? 0 : which,
-                                all ? team.count() : (team.count() + 1 - which) / 2,
-                                all ? team.index() : team.index() / 2);
+      gpu::TicketQueue queue(params_.counter, all ? 0 : which,
+                             all ? team.count() : (team.count() + 1 - which) / 2,
+                             all ? team.index() : team.index() / 2);
       if (which == (own ^ 1)) queue.draw();
       BatchPlanner<kShape> planner(params_, tiling);
       serve(planner, queue);
@@ -59,7 +59,7 @@ class Scheduler {
 
   /// To join its own results, the grid draws even its first tickets, and settles them at the end.
   __device__ void run_thin() {
-    device::TicketQueue queue(params_.counter, 0, params_.joins ? 0 : gridDim.x, blockIdx.x);
+    gpu::TicketQueue queue(params_.counter, 0, params_.joins ? 0 : gridDim.x, blockIdx.x);
     if (params_.joins) queue.draw();
     if (params_.fixed_splits != 0) {
       FixedPlanner<kShape> planner(params_);
@@ -73,7 +73,7 @@ class Scheduler {
 
   /// Every block that joins records the same cuts, so that it can prepare before the others finish.
   template <class Planner>
-  __device__ void serve_thin(Planner& planner, device::TicketQueue& queue, bool splits_any) {
+  __device__ void serve_thin(Planner& planner, gpu::TicketQueue& queue, bool splits_any) {
     const unsigned tickets = serve(planner, queue);
     const bool joins = params_.joins && splits_any;
     if (lane_index() == 0) shared_.joins = joins;
@@ -81,17 +81,17 @@ class Scheduler {
     const bool combined = !params_.joins && params_.partials.cuts != nullptr;
     if (joins || (combined && blockIdx.x == 0)) planner.record();
     if (!joins) return;
-    device::barrier_sync(kBlockDone, device::kWarpgroupSize + kWarpSize);
+    gpu::barrier_sync(kBlockDone, gpu::kWarpgroupSize + kWarpSize);
     queue.settle(tickets);
     shared_.grid_done.publish(0);
   }
 
   /// Returns the number of tickets that it took, the last of which was past the end.
   template <class Planner>
-  __device__ unsigned serve(Planner& planner, device::TicketQueue& queue) {
+  __device__ unsigned serve(Planner& planner, gpu::TicketQueue& queue) {
     unsigned tickets = 1;
-    device::Cut cut{};
-    for (device::QueryTile tile; planner.find(queue.ticket(), tile, cut); ++tickets) {
+    gpu::Cut cut{};
+    for (gpu::QueryTile tile; planner.find(queue.ticket(), tile, cut); ++tickets) {
       // A sequence with no queries, or a run of one that found no room.
       if (tile.part >= cut.splits * tile_heads<kShape>(params_)) {
         queue.draw();
@@ -123,8 +123,8 @@ class Scheduler {
     }
     shared_.work_pipe.publish(item_);
     if (Team<kShape>(params_).paired) {
-      device::send_to_block(1, reinterpret_cast<const std::uint32_t*>(&work), sizeof(work) / 4,
-                            shared_.work_pipe.full(item_));
+      gpu::send_to_block(1, reinterpret_cast<const std::uint32_t*>(&work), sizeof(work) / 4,
+                         shared_.work_pipe.full(item_));
     }
   }
 
@@ -134,7 +134,7 @@ class Scheduler {
     announce(last);
   }
 
-  __device__ void describe(PackedWork& work, const device::QueryTile& tile, device::Cut cut) const {
+  __device__ void describe(PackedWork& work, const gpu::QueryTile& tile, gpu::Cut cut) const {
     const int heads = tile_heads<kShape>(params_);
     const bool whole = cut.splits == 1;  // Then the divisions, which are slow, are not needed.
     work.sequence = tile.sequence;
@@ -145,7 +145,7 @@ class Scheduler {
     work.kv_head = (tile.part - work.split * heads) * kShape.kv_heads;
     const int tile_rows = Team<kShape>(params_).rows();
     work.first_row = tile.index * tile_rows;
-    const device::Divisor& per_token = params_.rows_per_token;
+    const gpu::Divisor& per_token = params_.rows_per_token;
     const int first = per_token.divide(work.first_row);
     KeyRange all{};
     if (params_.lists.keys != nullptr) {
@@ -178,9 +178,9 @@ class Scheduler {
   __device__ void prefetch_queries(const PackedWork& work) const {
     const int row_bytes = params_.head_size * kElementBytes;
 #pragma unroll 1
-    for (int index = device::lane_index_here(); index < work.rows; index += kWarpSize) {
+    for (int index = gpu::lane_index_here(); index < work.rows; index += kWarpSize) {
       const std::byte* row = work.query_row(params_, index);
-      for (int byte = 0; byte < row_bytes; byte += kWideBytes) device::prefetch_to_l2(row + byte);
+      for (int byte = 0; byte < row_bytes; byte += kWideBytes) gpu::prefetch_to_l2(row + byte);
     }
     __syncwarp();
   }

@@ -4,8 +4,8 @@
 #include <cfloat>
 
 #include "backends/hopper/params.cuh"
-#include "device/logits.cuh"
-#include "device/scale.hpp"
+#include "gpu/attention/logits.cuh"
+#include "gpu/attention/scale.hpp"
 
 namespace regard::hopper {
 
@@ -14,8 +14,8 @@ class BandScores {
  public:
   __device__ BandScores(const Params& params, const Work& work, int first_row)
       : params_(params),
-        position_(device::warp_uniform(work.position) + first_row),
-        keys_(device::warp_uniform(work.keys)),
+        position_(gpu::warp_uniform(work.position) + first_row),
+        keys_(gpu::warp_uniform(work.keys)),
         clear_(params.visibility.band.seen_by_all(position_, position_ + kRowsPerWarp - 1, keys_)) {
   }
 
@@ -27,10 +27,10 @@ class BandScores {
 #pragma unroll
       for (float& score : scores) score *= params_.scale;
     }
-    const device::BandMask& band = params_.visibility.band;
+    const gpu::BandMask& band = params_.visibility.band;
     const int position = position_ + lane_index() / 4;
-    device::hide_unseen(scores, {band.seen_by(position, keys_), band.seen_by(position + 8, keys_)},
-                        clear_, first_key);
+    gpu::hide_unseen(scores, {band.seen_by(position, keys_), band.seen_by(position + 8, keys_)},
+                     clear_, first_key);
   }
 
  private:
@@ -46,7 +46,7 @@ class OptionScores {
   __device__ OptionScores(const Params& params, const PackedWork& work, int first_row)
       : params_(params), work_(work), first_row_(first_row) {
     const float scale = params.scale * params.k_scale.of_head(work.kv_head);
-    const float scale_log2 = scale * device::kLog2E;
+    const float scale_log2 = scale * gpu::kLog2E;
     const bool usable = scale_log2 >= FLT_MIN && scale_log2 <= FLT_MAX;
     changed_ = __any_sync(kWholeWarp, params.softcap != 0 || params.alibi_slopes || !usable);
     scale_ = changed_ ? scale : scale_log2;
@@ -69,7 +69,7 @@ class OptionScores {
               __reduce_min_sync(kWholeWarp, min(seen_[0].end, seen_[1].end))};
   }
 
-  __device__ float scale_log2() const { return changed_ ? device::kLog2E : scale_; }
+  __device__ float scale_log2() const { return changed_ ? gpu::kLog2E : scale_; }
 
   /// Under ALiBi nearly every tile has a larger maximum than the one before.
   __device__ bool rising() const { return static_cast<bool>(params_.alibi_slopes); }
@@ -86,7 +86,7 @@ class OptionScores {
       scale_and_cap(scores);
       if (params_.alibi_slopes) add_alibi(scores, first_key);
     }
-    device::hide_unseen(scores, seen_, clear_, first_key);
+    gpu::hide_unseen(scores, seen_, clear_, first_key);
   }
 
  private:
@@ -104,19 +104,19 @@ class OptionScores {
     float largest = 0;
 #pragma unroll
     for (const float score : scores) largest = fmaxf(largest, fabsf(score));
-    if (__all_sync(kWholeWarp, largest < device::kNearZero)) {
+    if (__all_sync(kWholeWarp, largest < gpu::kNearZero)) {
 #pragma unroll
-      for (float& score : scores) score = cap * device::tanh_near_zero(score);
+      for (float& score : scores) score = cap * gpu::tanh_near_zero(score);
     } else {
 #pragma unroll
-      for (float& score : scores) score = cap * device::capped_tanh(score);
+      for (float& score : scores) score = cap * gpu::capped_tanh(score);
     }
   }
 
   /// Each lane finds the key of one column in 32, since with `indices` that takes a load.
   template <int kCount>
   __device__ void add_alibi(float (&scores)[kCount], int first_key) const {
-    const device::Array& all = params_.alibi_slopes;
+    const gpu::Array& all = params_.alibi_slopes;
     const float slopes[] = {all.real(all.at(row(0).head)), all.real(all.at(row(1).head))};
     const int top = work_.row(params_, first_row_).query;
     const float below[] = {static_cast<float>(row(0).query - top),

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/integers.hpp"
-#include "device/rows.hpp"
+#include "gpu/schedule/rows.hpp"
 
 namespace regard::hopper {
 namespace {
@@ -18,12 +18,12 @@ bool keys_follow_queries(const Batch& batch) {
 }  // namespace
 
 int rows_per_token(const Config& config, TileShape shape) {
-  return shape.plain() ? 1 : device::rows_per_token(config, shape.rows());
+  return shape.plain() ? 1 : gpu::rows_per_token(config, shape.rows());
 }
 
 std::int64_t most_items(const Request& request, TileShape shape) {
   const Config& config = request.config;
-  return device::most_tiles(request, rows_per_token(config, shape), shape.rows()) *
+  return gpu::most_tiles(request, rows_per_token(config, shape), shape.rows()) *
          (shape.plain() ? config.num_heads : config.num_kv_heads / shape.kv_heads);
 }
 
@@ -66,7 +66,7 @@ std::int64_t partial_rows(const Request& request, TileShape shape, std::int64_t 
                           int blocks) {
   if (splits == 1) return 0;
   const Config& config = request.config;
-  const std::int64_t tokens = device::query_tokens(request);
+  const std::int64_t tokens = gpu::query_tokens(request);
   if (config.batch_invariant)
     return std::min(tokens, request.batch.size * kInvariantQueries) * config.num_heads * splits;
   // Rounding up can at most double a sequence's number of runs.

@@ -6,7 +6,7 @@
 
 #include "backends/hopper/params.cuh"
 #include "backends/hopper/splitting.hpp"
-#include "device/schedule.cuh"
+#include "gpu/schedule/schedule.cuh"
 
 namespace regard::hopper {
 
@@ -65,7 +65,7 @@ class PackedTiling {
       longest = max(longest, ceil_div(key_tiles(queries, keys), ways));
       cut |= ways > 1;
     });
-    const std::uint32_t waves = ceil_div(device::warp_sum(items) * heads(), team().count());
+    const std::uint32_t waves = ceil_div(gpu::warp_sum(items) * heads(), team().count());
     const bool uneven = std::int64_t{waves} * __reduce_max_sync(kWholeWarp, longest) > coarse_;
     if (uneven) fine_per_row_ = share / kPartialRowsPerBlock;
     splits_any_ = uneven || __any_sync(kWholeWarp, cut);
@@ -91,7 +91,7 @@ class PackedTiling {
 
   /// A prompt's causal tiles differ in length. Two waves of them are enough to end evenly, and
   /// their keys still fit L2.
-  __device__ int abreast(const device::QueryTile& tile) const {
+  __device__ int abreast(const gpu::QueryTile& tile) const {
     if (kShape.rows() <= kRowsPerWarpgroup || tile.keys.length / 2 > tile.queries.length) return 1;
     return min(ceil_div(2 * team().count(), tiles(tile.queries)), heads());
   }

@@ -7,7 +7,7 @@
 #include <type_traits>
 
 #include "backends/hopper/params.cuh"
-#include "device/pipeline.cuh"
+#include "gpu/arch/pipeline.cuh"
 
 namespace regard::hopper {
 
@@ -40,9 +40,9 @@ struct PlainStorage : TileSizes<kShape> {
   std::byte staging[Sizes::kConsumerWarps][kRowsPerWarp * kShape.staging_pitch() * kElementBytes];
   Work work[kWorkSlots];
   std::uint32_t discarded[kWarpSize];  // Written and never read.
-  device::Pipeline<kQueryStages> query_pipe;
-  device::Pipeline<kShape.stages> key_pipe;
-  device::Pipeline<kShape.stages> value_pipe;
+  gpu::Pipeline<kQueryStages> query_pipe;
+  gpu::Pipeline<kShape.stages> key_pipe;
+  gpu::Pipeline<kShape.stages> value_pipe;
 
   __device__ void init(const Params& /*params*/) {
     query_pipe.init(Sizes::kConsumerWarps);
@@ -56,7 +56,7 @@ struct PlainStorage : TileSizes<kShape> {
   __device__ void wait_for_values(const Params& /*params*/, std::uint32_t step) {
     value_pipe.wait_full(step);
   }
-  __device__ void release(const Params& /*params*/, device::Pipeline<kShape.stages>& ring,
+  __device__ void release(const Params& /*params*/, gpu::Pipeline<kShape.stages>& ring,
                           std::uint32_t step) {
     ring.release(step);
   }
@@ -76,7 +76,7 @@ struct Handover {
 template <TileShape kShape>
 struct PackedStorage : TileSizes<kShape> {
   using Sizes = TileSizes<kShape>;
-  using Ring = device::Pipeline<kShape.stages>;
+  using Ring = gpu::Pipeline<kShape.stages>;
 
   static constexpr int kWorkSlots = 4;
 
@@ -86,12 +86,12 @@ struct PackedStorage : TileSizes<kShape> {
                      TileBytes<std::max(Sizes::kValueBytes, 1)>[kShape.stages]>
       values;
   PackedWork work[kWorkSlots][kShape.kv_heads];
-  device::Pipeline<kWorkSlots> work_pipe;  // All follow it, and the consumers release it.
+  gpu::Pipeline<kWorkSlots> work_pipe;  // All follow it, and the consumers release it.
   Ring key_pipe;
   Ring value_pipe;
   // Of these four, only the full barriers are used.
-  device::Pipeline<1> demand;     // The first loader asks the scheduler for more.
-  device::Pipeline<1> grid_done;  // All partial results are visible.
+  gpu::Pipeline<1> demand;     // The first loader asks the scheduler for more.
+  gpu::Pipeline<1> grid_done;  // All partial results are visible.
   Ring widened_keys;
   Ring widened_values;
   std::uint32_t discarded;
@@ -101,7 +101,7 @@ struct PackedStorage : TileSizes<kShape> {
   __device__ void init(const Params& params) {
     const int consumers = Sizes::kConsumerWarps * Team<kShape>(params).blocks();
     const int producers = params.box_keys == 0 ? params.loaders : 1;
-    queries_address = device::shared_address(&queries);
+    queries_address = gpu::shared_address(&queries);
     work_pipe.init(consumers);
     demand.init(1);
     if constexpr (kShape.thin()) grid_done.init(1);
@@ -126,12 +126,12 @@ struct PackedStorage : TileSizes<kShape> {
 
   __device__ void wait_for_keys(const Params& params, std::uint32_t step) {
     (params.fp8 ? widened_keys : key_pipe).wait_full(step);
-    if (params.box_keys == 0) device::fence_async_proxy();
+    if (params.box_keys == 0) gpu::fence_async_proxy();
   }
 
   __device__ void wait_for_values(const Params& params, std::uint32_t step) {
     (params.fp8 ? widened_values : value_pipe).wait_full(step);
-    if (params.box_keys == 0) device::fence_async_proxy();
+    if (params.box_keys == 0) gpu::fence_async_proxy();
   }
 };
 

@@ -5,7 +5,7 @@
 #include <array>
 #include <cstddef>
 
-#include "device/runtime.hpp"
+#include "gpu/host/runtime.hpp"
 
 namespace regard::hopper {
 namespace {
@@ -17,9 +17,9 @@ alignas(1024) __device__ std::byte anchor_bytes[256 * 1024];
 PFN_cuTensorMapEncodeTiled_v12000 encoder() {
   static const auto function = [] {
     void* address = nullptr;
-    device::check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &address, 12000,
-                                                        cudaEnableDefault, nullptr),
-                       "cudaGetDriverEntryPointByVersion");
+    gpu::check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &address, 12000,
+                                                     cudaEnableDefault, nullptr),
+                    "cudaGetDriverEntryPointByVersion");
     if (address == nullptr) fail<DeviceError>("the CUDA driver has no cuTensorMapEncodeTiled");
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(address);
   }();
@@ -36,7 +36,7 @@ CUtensorMapSwizzle swizzle_of(Box box) {
 
 void* find_anchor() {
   void* address = nullptr;
-  device::check_cuda(cudaGetSymbolAddress(&address, anchor_bytes), "cudaGetSymbolAddress");
+  gpu::check_cuda(cudaGetSymbolAddress(&address, anchor_bytes), "cudaGetSymbolAddress");
   return address;
 }
 

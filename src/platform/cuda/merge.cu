@@ -2,11 +2,11 @@
 #include <cmath>
 #include <cstdint>
 
-#include "device/array.cuh"
-#include "device/runtime.hpp"
+#include "gpu/attention/array.cuh"
+#include "gpu/host/runtime.hpp"
 #include "platform/cuda/operations.hpp"
 
-namespace regard::device {
+namespace regard::gpu {
 namespace {
 
 constexpr int kThreads = 128;
@@ -88,4 +88,4 @@ void launch_merge(const Merge& merge, cudaStream_t stream) {
   }
 }
 
-}  // namespace regard::device
+}  // namespace regard::gpu

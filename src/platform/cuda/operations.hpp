@@ -7,10 +7,10 @@
 #include "regard/rotary.hpp"
 #include "regard/write_kv.hpp"
 
-namespace regard::device {
+namespace regard::gpu {
 
 void launch_write_kv(const CacheWrite& write, cudaStream_t stream);
 void launch_merge(const Merge& merge, cudaStream_t stream);
 void launch_rotary(const Rotation& rotation, cudaStream_t stream);
 
-}  // namespace regard::device
+}  // namespace regard::gpu

@@ -2,15 +2,15 @@
 #include <memory>
 #include <type_traits>
 
-#include "device/runtime.hpp"
+#include "gpu/host/runtime.hpp"
 #include "platform/cuda/operations.hpp"
 #include "platform/platforms.hpp"
 
 namespace regard {
 namespace {
 
-using device::check_cuda;
-using device::CurrentDevice;
+using gpu::check_cuda;
+using gpu::CurrentDevice;
 
 using Event = std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, decltype(&cudaEventDestroy)>;
 
@@ -55,17 +55,17 @@ class Gpu final : public DescribedGpu {
 
   void write_kv(const CacheWrite& write, Stream stream) const override {
     const CurrentDevice current(index());
-    device::launch_write_kv(write, static_cast<cudaStream_t>(stream));
+    gpu::launch_write_kv(write, static_cast<cudaStream_t>(stream));
   }
 
   void merge(const Merge& merge, Stream stream) const override {
     const CurrentDevice current(index());
-    device::launch_merge(merge, static_cast<cudaStream_t>(stream));
+    gpu::launch_merge(merge, static_cast<cudaStream_t>(stream));
   }
 
   void rotary(const Rotation& rotation, Stream stream) const override {
     const CurrentDevice current(index());
-    device::launch_rotary(rotation, static_cast<cudaStream_t>(stream));
+    gpu::launch_rotary(rotation, static_cast<cudaStream_t>(stream));
   }
 
  private:

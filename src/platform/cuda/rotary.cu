@@ -6,11 +6,11 @@
 
 #include "core/integers.hpp"
 #include "core/strides.hpp"
-#include "device/array.cuh"
-#include "device/runtime.hpp"
+#include "gpu/attention/array.cuh"
+#include "gpu/host/runtime.hpp"
 #include "platform/cuda/operations.hpp"
 
-namespace regard::device {
+namespace regard::gpu {
 namespace {
 
 constexpr std::int64_t kThreads = 256;
@@ -230,4 +230,4 @@ void launch_rotary(const Rotation& rotation, cudaStream_t stream) {
   }
 }
 
-}  // namespace regard::device
+}  // namespace regard::gpu

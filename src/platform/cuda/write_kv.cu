@@ -1,12 +1,12 @@
 #include <cstdint>
 
 #include "core/strides.hpp"
-#include "device/array.cuh"
-#include "device/ptx.cuh"
-#include "device/runtime.hpp"
+#include "gpu/arch/ptx.cuh"
+#include "gpu/attention/array.cuh"
+#include "gpu/host/runtime.hpp"
 #include "platform/cuda/operations.hpp"
 
-namespace regard::device {
+namespace regard::gpu {
 namespace {
 
 constexpr int kThreads = 128;
@@ -82,4 +82,4 @@ void launch_write_kv(const CacheWrite& write, cudaStream_t stream) {
   check_cuda(cudaGetLastError(), "launching write_kv");
 }
 
-}  // namespace regard::device
+}  // namespace regard::gpu

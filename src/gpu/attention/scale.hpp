@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numbers>
 
-namespace regard::device {
+namespace regard::gpu {
 
 inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 
@@ -13,4 +13,4 @@ inline float scale_log2(double scale) { return static_cast<float>(scale * std::n
 /// That needs a positive scale. A kernel applies any other to the scores first.
 inline bool is_plain_scale(double scale) { return scale > 0 && std::isnormal(scale_log2(scale)); }
 
-}  // namespace regard::device
+}  // namespace regard::gpu

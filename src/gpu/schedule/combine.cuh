@@ -5,11 +5,11 @@
 
 #include <cstdint>
 
-#include "device/array.cuh"
-#include "device/sequences.cuh"
-#include "device/workspace.hpp"
+#include "gpu/attention/array.cuh"
+#include "gpu/attention/sequences.cuh"
+#include "gpu/host/workspace.hpp"
 
-namespace regard::device {
+namespace regard::gpu {
 
 /// How one sequence's keys were cut.
 struct alignas(8) Cut {
@@ -71,4 +71,4 @@ bool load_combine();
 /// Follows the kernel that wrote the partial results.
 void launch_combine(const Combine& params, cudaStream_t stream, bool overlap);
 
-}  // namespace regard::device
+}  // namespace regard::gpu

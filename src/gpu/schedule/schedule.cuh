@@ -4,11 +4,11 @@
 #include <bit>
 #include <cstdint>
 
-#include "device/ptx.cuh"
-#include "device/sequences.cuh"
-#include "device/tickets.hpp"
+#include "gpu/arch/ptx.cuh"
+#include "gpu/attention/sequences.cuh"
+#include "gpu/host/tickets.hpp"
 
-namespace regard::device {
+namespace regard::gpu {
 
 /// One item of work: some consecutive queries of one sequence, and one part, such as a head.
 struct QueryTile {
@@ -167,4 +167,4 @@ class TileSchedule {
   Span keys_;
 };
 
-}  // namespace regard::device
+}  // namespace regard::gpu

@@ -3,10 +3,10 @@
 
 #include <cstdint>
 
-#include "device/cluster.cuh"
-#include "device/ptx.cuh"
+#include "gpu/arch/cluster.cuh"
+#include "gpu/arch/ptx.cuh"
 
-namespace regard::device {
+namespace regard::gpu {
 
 /// Lives in shared memory. Each side counts the tiles that it has handled, and that count, its
 /// `step`, gives the stage and the barrier's phase.
@@ -75,4 +75,4 @@ class Pipeline {
   std::uint64_t empty_[kStages];
 };
 
-}  // namespace regard::device
+}  // namespace regard::gpu

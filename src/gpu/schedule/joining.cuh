@@ -5,10 +5,10 @@
 #include <cmath>
 #include <cstdint>
 
-#include "device/combine.cuh"
-#include "device/logits.cuh"
+#include "gpu/attention/logits.cuh"
+#include "gpu/schedule/combine.cuh"
 
-namespace regard::device {
+namespace regard::gpu {
 
 /// Partial results that a lane loads at once.
 inline constexpr int kInFlight = 8;
@@ -163,4 +163,4 @@ struct SplitSequence {
   }
 };
 
-}  // namespace regard::device
+}  // namespace regard::gpu

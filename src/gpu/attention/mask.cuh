@@ -5,12 +5,12 @@
 #include <cmath>
 #include <cstdint>
 
-#include "device/array.cuh"
-#include "device/ptx.cuh"
+#include "gpu/arch/ptx.cuh"
+#include "gpu/attention/array.cuh"
 #include "regard/limits.hpp"
 #include "regard/request.hpp"
 
-namespace regard::device {
+namespace regard::gpu {
 
 /// Half-open; empty if `end <= begin`.
 struct KeyRange {
@@ -98,4 +98,4 @@ __device__ void hide_unseen(float (&scores)[kCount], const KeyRange (&rows)[2], 
   }
 }
 
-}  // namespace regard::device
+}  // namespace regard::gpu

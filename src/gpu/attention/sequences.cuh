@@ -5,11 +5,11 @@
 #include <cstdint>
 #include <initializer_list>
 
-#include "device/ptx.cuh"
+#include "gpu/arch/ptx.cuh"
 #include "regard/limits.hpp"
 #include "regard/request.hpp"
 
-namespace regard::device {
+namespace regard::gpu {
 
 /// For a `count` that is not negative.
 constexpr int ceil_div(int count, int size) {
@@ -132,4 +132,4 @@ struct BatchSpans {
   }
 };
 
-}  // namespace regard::device
+}  // namespace regard::gpu

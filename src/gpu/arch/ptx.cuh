@@ -9,7 +9,7 @@
 #include <cstdint>
 #include <type_traits>
 
-namespace regard::device {
+namespace regard::gpu {
 
 inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kWholeWarp = 0xffffffffU;
@@ -313,4 +313,4 @@ __device__ inline void admit_later_grids() {
 #endif
 }
 
-}  // namespace regard::device
+}  // namespace regard::gpu

@@ -4,7 +4,7 @@
 #include <bit>
 #include <cstdint>
 
-namespace regard::device {
+namespace regard::gpu {
 
 struct Divisor {
   int value = 1;
@@ -25,4 +25,4 @@ struct Divisor {
   }
 };
 
-}  // namespace regard::device
+}  // namespace regard::gpu

@@ -1,11 +1,11 @@
-#include "device/combine.cuh"
+#include "gpu/schedule/combine.cuh"
 
 #include <algorithm>
 
-#include "device/joining.cuh"
-#include "device/runtime.hpp"
+#include "gpu/host/runtime.hpp"
+#include "gpu/schedule/joining.cuh"
 
-namespace regard::device {
+namespace regard::gpu {
 namespace {
 
 /// So small, and with no shared memory, that a block fits on an SM beside the attention kernel's.
@@ -47,4 +47,4 @@ void launch_combine(const Combine& params, cudaStream_t stream, bool overlap) {
                 "launching the combine kernel");
 }
 
-}  // namespace regard::device
+}  // namespace regard::gpu

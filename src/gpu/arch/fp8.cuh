@@ -7,9 +7,9 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "device/ptx.cuh"
+#include "gpu/arch/ptx.cuh"
 
-namespace regard::device {
+namespace regard::gpu {
 
 /// Eight elements. Every fp8 number is exact in both 16-bit types.
 template <class Element>
@@ -27,4 +27,4 @@ __device__ uint4 widen(uint2 bytes, __nv_fp8_interpretation_t format) {
   return {pair(bytes.x), pair(bytes.x >> 16U), pair(bytes.y), pair(bytes.y >> 16U)};
 }
 
-}  // namespace regard::device
+}  // namespace regard::gpu

@@ -11,7 +11,7 @@
 
 #include "core/text.hpp"
 
-namespace regard::device {
+namespace regard::gpu {
 
 inline void check_cuda(cudaError_t status, std::string_view call) {
   if (status == cudaSuccess) return;
@@ -100,4 +100,4 @@ class CurrentDevice {
   int previous_ = 0;
 };
 
-}  // namespace regard::device
+}  // namespace regard::gpu

@@ -1,4 +1,4 @@
-#include "device/tickets.hpp"
+#include "gpu/host/tickets.hpp"
 
 #include <cstddef>
 #include <map>
@@ -6,9 +6,9 @@
 #include <optional>
 #include <utility>
 
-#include "device/runtime.hpp"
+#include "gpu/host/runtime.hpp"
 
-namespace regard::device {
+namespace regard::gpu {
 namespace {
 
 constexpr std::size_t kPoolSize = 1 << 15;
@@ -54,4 +54,4 @@ void require_countable(std::int64_t items) {
     fail<Declined>(items, " query tiles are not supported; offered: up to ", kMost);
 }
 
-}  // namespace regard::device
+}  // namespace regard::gpu

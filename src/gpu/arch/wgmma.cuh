@@ -8,9 +8,9 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "device/ptx.cuh"
+#include "gpu/arch/ptx.cuh"
 
-namespace regard::device {
+namespace regard::gpu {
 
 inline constexpr int kWarpgroupSize = 128;
 inline constexpr int kWgmmaDepth = 16;
@@ -120,4 +120,4 @@ REGARD_WGMMA(128, 64, 65, 66, 67, 68, 69)
 REGARD_WGMMA(256, 128, 129, 130, 131, 132, 133)
 // clang-format on
 
-}  // namespace regard::device
+}  // namespace regard::gpu

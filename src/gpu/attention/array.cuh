@@ -11,7 +11,7 @@
 #include "regard/request.hpp"
 #include "regard/tensor.hpp"
 
-namespace regard::device {
+namespace regard::gpu {
 
 struct Array {
   std::byte* data = nullptr;                        // Null if absent.
@@ -99,4 +99,4 @@ struct Scale {
   }
 };
 
-}  // namespace regard::device
+}  // namespace regard::gpu

@@ -6,7 +6,7 @@
 #include "core/integers.hpp"
 #include "regard/request.hpp"
 
-namespace regard::device {
+namespace regard::gpu {
 
 /// With the padding.
 inline std::int64_t query_tokens(const Request& request) {
@@ -25,4 +25,4 @@ inline std::int64_t most_tiles(const Request& request, int rows_per_token, int t
          tile_rows;
 }
 
-}  // namespace regard::device
+}  // namespace regard::gpu

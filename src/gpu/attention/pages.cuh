@@ -4,12 +4,12 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "device/array.cuh"
-#include "device/divisor.cuh"
-#include "device/sequences.cuh"
+#include "gpu/attention/array.cuh"
+#include "gpu/attention/divisor.cuh"
+#include "gpu/attention/sequences.cuh"
 #include "regard/request.hpp"
 
-namespace regard::device {
+namespace regard::gpu {
 
 /// A key's place along the first two axes of k and v.
 struct KeyPlace {
@@ -60,4 +60,4 @@ struct Pages {
   }
 };
 
-}  // namespace regard::device
+}  // namespace regard::gpu

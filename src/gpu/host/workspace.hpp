@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-namespace regard::device {
+namespace regard::gpu {
 
 /// Given null, it only measures: a plan takes its arrays once for the size, and again at each run.
 class Workspace {
@@ -32,4 +32,4 @@ class Workspace {
   std::size_t used_ = 0;
 };
 
-}  // namespace regard::device
+}  // namespace regard::gpu

@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-namespace regard::device {
+namespace regard::gpu {
 
 /// Zero before and after each launch.
 struct alignas(16) TicketCounter {
@@ -23,4 +23,4 @@ TicketCounter* ticket_counter(int device, cudaStream_t stream);
 /// Throws `Declined` if a launch's items could overflow their 32-bit tickets.
 void require_countable(std::int64_t items);
 
-}  // namespace regard::device
+}  // namespace regard::gpu

@@ -1,10 +1,10 @@
-#include "device/key_lists.cuh"
+#include "gpu/schedule/key_lists.cuh"
 
 #include <cub/block/block_scan.cuh>
 
-#include "device/runtime.hpp"
+#include "gpu/host/runtime.hpp"
 
-namespace regard::device {
+namespace regard::gpu {
 namespace {
 
 constexpr int kThreads = 512;
@@ -84,4 +84,4 @@ void launch_key_lists(const KeyLists& lists, const BatchSpans& batch, const Visi
                 "launching the key lists kernel");
 }
 
-}  // namespace regard::device
+}  // namespace regard::gpu

@@ -7,9 +7,9 @@
 #include <numbers>
 #include <type_traits>
 
-#include "device/ptx.cuh"
+#include "gpu/arch/ptx.cuh"
 
-namespace regard::device {
+namespace regard::gpu {
 
 /// The state of a lane's two rows; the four lanes of a quad share each row.
 ///
@@ -172,4 +172,4 @@ class OnlineSoftmax {
   float sum_[2];  // Of this lane's columns.
 };
 
-}  // namespace regard::device
+}  // namespace regard::gpu

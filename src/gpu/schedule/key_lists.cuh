@@ -5,12 +5,12 @@
 
 #include <cstdint>
 
-#include "device/mask.cuh"
-#include "device/rows.hpp"
-#include "device/sequences.cuh"
-#include "device/workspace.hpp"
+#include "gpu/attention/mask.cuh"
+#include "gpu/attention/sequences.cuh"
+#include "gpu/host/workspace.hpp"
+#include "gpu/schedule/rows.hpp"
 
-namespace regard::device {
+namespace regard::gpu {
 
 /// For each query token, the keys that it sees: sorted, without repeats, and then -1s.
 struct KeyLists {
@@ -38,4 +38,4 @@ bool load_key_lists();
 void launch_key_lists(const KeyLists& lists, const BatchSpans& batch, const Visibility& visibility,
                       const TensorView& indices, cudaStream_t stream, bool overlap);
 
-}  // namespace regard::device
+}  // namespace regard::gpu

@@ -3,11 +3,11 @@
 
 #include <cmath>
 
-#include "device/array.cuh"
-#include "device/ptx.cuh"
-#include "device/scale.hpp"
+#include "gpu/arch/ptx.cuh"
+#include "gpu/attention/array.cuh"
+#include "gpu/attention/scale.hpp"
 
-namespace regard::device {
+namespace regard::gpu {
 
 /// Within this of 0, `tanh_near_zero` is exact in float32.
 inline constexpr float kNearZero = 0.25F;
@@ -35,4 +35,4 @@ __device__ inline float add_sink(const Array& sinks, int head, float& lse) {
   return share;
 }
 
-}  // namespace regard::device
+}  // namespace regard::gpu

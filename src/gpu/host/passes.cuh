@@ -6,12 +6,12 @@
 
 #include <cstddef>
 
-#include "device/combine.cuh"
-#include "device/key_lists.cuh"
-#include "device/workspace.hpp"
+#include "gpu/host/workspace.hpp"
+#include "gpu/schedule/combine.cuh"
+#include "gpu/schedule/key_lists.cuh"
 #include "regard/backend.hpp"
 
-namespace regard::device {
+namespace regard::gpu {
 
 class Passes {
  public:
@@ -71,4 +71,4 @@ class Passes {
   std::size_t workspace_bytes_ = 0;
 };
 
-}  // namespace regard::device
+}  // namespace regard::gpu

@@ -4,11 +4,11 @@
 #include <cmath>
 #include <cstdint>
 
-#include "device/array.cuh"
-#include "device/ptx.cuh"
-#include "device/sequences.cuh"
+#include "gpu/arch/ptx.cuh"
+#include "gpu/attention/array.cuh"
+#include "gpu/attention/sequences.cuh"
 
-namespace regard::device {
+namespace regard::gpu {
 
 struct Outputs {
   const Array& out;
@@ -58,4 +58,4 @@ __device__ void write_padding(const BatchSpans& batch, const Outputs& outputs, i
   __syncwarp();
 }
 
-}  // namespace regard::device
+}  // namespace regard::gpu

@@ -4,9 +4,9 @@
 
 #include <cstdint>
 
-#include "device/ptx.cuh"
+#include "gpu/arch/ptx.cuh"
 
-namespace regard::device {
+namespace regard::gpu {
 
 /// The same place in the shared memory of the cluster's block `rank`.
 __device__ inline SharedAddress in_block(SharedAddress own, int rank) {
@@ -65,4 +65,4 @@ __device__ inline void tma_load_for_pair(SharedAddress to, const CUtensorMap& ma
       : "memory");
 }
 
-}  // namespace regard::device
+}  // namespace regard::gpu
