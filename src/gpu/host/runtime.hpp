@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "core/text.hpp"
+#include "gpu/host/context.hpp"
 
 namespace regard::gpu {
 
@@ -78,26 +79,5 @@ void launch_kernel(const void* function, const Params& params, const Launch& lau
   std::array<void*, 1> arguments{const_cast<Params*>(&params)};  // The runtime only copies it.
   check_cuda(cudaLaunchKernelExC(&config, function, arguments.data()), what);
 }
-
-/// Makes a device current on this thread for a scope.
-class CurrentDevice {
- public:
-  explicit CurrentDevice(int index) : index_(index) {
-    check_cuda(cudaGetDevice(&previous_), "cudaGetDevice");
-    // Even if unchanged: a new thread has no context bound, and driver calls need one.
-    check_cuda(cudaSetDevice(index), "cudaSetDevice");
-  }
-
-  ~CurrentDevice() {
-    if (previous_ != index_) cudaSetDevice(previous_);
-  }
-
-  CurrentDevice(const CurrentDevice&) = delete;
-  CurrentDevice& operator=(const CurrentDevice&) = delete;
-
- private:
-  int index_;
-  int previous_ = 0;
-};
 
 }  // namespace regard::gpu

@@ -28,7 +28,7 @@ class Gpu final : public DescribedGpu {
     const CurrentDevice current(index());
     void* memory = nullptr;
     check_cuda(cudaMalloc(&memory, bytes), "cudaMalloc");
-    return {memory, [](void* allocation) { cudaFree(allocation); }};  // Waits for its users.
+    return {memory, gpu::free_memory};
   }
 
   void copy(Direction /*direction*/, void* to, const void* from, std::size_t bytes,
