@@ -12,6 +12,7 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
   bindings/capabilities.cpp
   bindings/config.cpp
   bindings/cudnn.cpp
+  bindings/in_flight.cpp
   bindings/loans.cpp
   bindings/measure.cpp
   bindings/module.cpp

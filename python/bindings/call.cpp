@@ -5,9 +5,11 @@
 #include <limits>
 #include <memory>
 #include <new>
+#include <utility>
 
 #include "bindings.hpp"
 #include "dlpack.hpp"
+#include "in_flight.hpp"
 #include "regard/platform.hpp"
 #include "torch_memory.hpp"
 #include "values.hpp"
@@ -47,7 +49,7 @@ Call::Call(std::string_view name, nb::handle first) {
   discover_plugins();  // The array may be on a device of theirs.
   first_ = import_array(name, first, Access::read);
   depend_on(first_);
-  if (first_.library == Library::torch && first_.view.device.type == DeviceType::cuda) {
+  if (is_asynchronous()) {
     static constinit Imported current_stream(kTorchModule, "current_stream");
     stream_ = PyLong_AsVoidPtr(current_stream(first_.view.device.index).ptr());
   }
@@ -67,7 +69,7 @@ Array Call::array_or_list(std::string_view name, nb::handle object, Elements ele
                       : elements == Elements::reals ? "f"
                                                     : "fb";
   nb::object converted = from_list(to_str(name), object, kinds);
-  if (first_.library == Library::torch && first_.view.device.type == DeviceType::cuda) {
+  if (is_asynchronous()) {
     static constinit Imported upload(kTorchModule, "upload");
     converted = upload(to_str(name), converted, first_.object);
   }
@@ -76,6 +78,11 @@ Array Call::array_or_list(std::string_view name, nb::handle object, Elements ele
 
 void Call::depend_on(const Array& array) {
   if (requires_grad(array)) differentiable_.push_back(array.object);
+  uses(array);
+}
+
+void Call::uses(const Array& array) {
+  if (array.lease.is_valid() && is_asynchronous()) leases_.push_back(array.lease);
 }
 
 Array Call::allocate(std::string_view name, const TensorView& shape, bool float32) const {
@@ -114,14 +121,26 @@ void Call::overwrote(const Array& array) const {
   forbid_backward(array);
 }
 
-void Call::wait_if_foreign(const TensorView& written) const {
-  const DeviceType device = written.device.type;
-  const bool ordered =
-      device == DeviceType::cpu || (device == DeviceType::cuda && first_.library == Library::torch);
-  if (ordered || written.elements() == 0) return;
+bool Call::is_asynchronous() const {
+  return first_.library == Library::torch && first_.view.device.type == DeviceType::cuda;
+}
+
+void Call::launched(const TensorView& written) {
+  if (!is_asynchronous()) return wait(written);
+  if constexpr (kWithCuda) {
+    if (leases_.empty()) return;
+    // Their libraries would reuse the memory in the order of streams of their own.
+    InFlight work;
+    work.add(gpu::Queue::of(first_.view.device.index, stream_));
+    std::move(work).release(std::make_shared<std::vector<nb::object>>(std::exchange(leases_, {})));
+  }
+}
+
+void Call::wait(const TensorView& any) const {
+  if (any.device.type == DeviceType::cpu || any.elements() == 0) return;
   const nb::gil_scoped_release unlocked;
   std::byte probe{};
-  platform(written.device).copy(Direction::to_host, &probe, written.data, 1, stream_);
+  platform(any.device).copy(Direction::to_host, &probe, any.data, 1, stream_);
 }
 
 void Call::forbid_backward(const Array& result) const {

@@ -1,4 +1,5 @@
-// One call from Python: its stream, its allocator and its duty to autograd.
+// One call from Python: its stream, its allocator and its duties to autograd and to other
+// libraries.
 #pragma once
 
 #include <cstdint>
@@ -24,8 +25,11 @@ class Call {
   Array array(std::string_view name, nb::handle object, Access access = Access::read);
   Array array_or_list(std::string_view name, nb::handle object, Elements elements, Access access);
 
-  /// Notes an array that the results depend on, for autograd.
+  /// Notes an array that the results depend on, for autograd and as `uses` does.
   void depend_on(const Array& array);
+
+  /// Notes an array that the work reads or writes, for `launched`.
+  void uses(const Array& array);
 
   /// A new row-major array of the first array's library, device and dtype, or of float32.
   Array allocate(std::string_view name, const TensorView& shape, bool float32 = false) const;
@@ -36,8 +40,15 @@ class Call {
   /// After the work was launched: tells the caller's library that its array was written.
   void overwrote(const Array& array) const;
 
-  /// Waits for GPU work, unless the first array's library is known to keep order on `stream()`.
-  void wait_if_foreign(const TensorView& written) const;
+  /// Whether GPU work goes on after the call has returned, as it does for PyTorch's tensors.
+  bool is_asynchronous() const;
+
+  /// Call it once the work was launched. Waits for it, unless the first array's library is known to
+  /// keep order on `stream()`; then it keeps other libraries' arrays alive until the work is over.
+  void launched(const TensorView& written);
+
+  /// Waits for all that is queued on `stream()`, by reading a byte of an array on the device.
+  void wait(const TensorView& any) const;
 
  private:
   void forbid_backward(const Array& result) const;
@@ -45,6 +56,7 @@ class Call {
   Array first_;
   Stream stream_ = nullptr;
   std::vector<nb::object> differentiable_;
+  std::vector<nb::object> leases_;
 };
 
 }  // namespace regard::python

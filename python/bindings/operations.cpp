@@ -35,7 +35,7 @@ void write_cache(nb::handle k, nb::handle v, nb::handle k_cache, nb::handle v_ca
     const nb::gil_scoped_release unlocked;
     write_kv(write, call.stream());
   }
-  call.wait_if_foreign(key_cache.view);
+  call.launched(key_cache.view);
   call.overwrote(key_cache);
   call.overwrote(value_cache);
 }
@@ -67,7 +67,7 @@ nb::object merge_parts(nb::handle outs, nb::handle lses) {
     const nb::gil_scoped_release unlocked;
     merge(parts, call.stream());
   }
-  call.wait_if_foreign(lse.view);
+  call.launched(lse.view);
   return nb::make_tuple(call.deliver(out), call.deliver(lse));
 }
 
@@ -97,7 +97,7 @@ nb::object rotate(nb::handle q, nb::handle k, nb::handle cos, nb::handle sin,
     const nb::gil_scoped_release unlocked;
     rotary(rotation, call.stream());
   }
-  call.wait_if_foreign(q_out.view.elements() != 0 ? q_out.view : k_out.view);
+  call.launched(q_out.view.elements() != 0 ? q_out.view : k_out.view);
   if (!in_place) return nb::make_tuple(call.deliver(q_out), call.deliver(k_out));
   call.overwrote(q_out);
   call.overwrote(k_out);

@@ -3,9 +3,11 @@
 
 #include <algorithm>
 #include <memory>
+#include <new>
 #include <utility>
 
 #include "bindings.hpp"
+#include "in_flight.hpp"
 #include "loans.hpp"
 #include "options.hpp"
 #include "regard/attention.hpp"
@@ -73,7 +75,7 @@ nb::object run(const Plan& plan, Layer& layer, const std::vector<Array>& option_
     const nb::gil_scoped_release unlocked;
     plan.run(layer.tensors(), workspace.execution());
   }
-  layer.call.wait_if_foreign(layer.out.view);
+  layer.call.launched(layer.out.view);
   if (layer.out_is_callers) layer.call.overwrote(layer.out);
   nb::object out = layer.out_is_callers ? layer.out.object : layer.call.deliver(layer.out);
   return return_lse ? nb::make_tuple(out, layer.call.deliver(layer.lse)) : out;
@@ -90,35 +92,86 @@ nb::object attention(nb::handle q, nb::handle k, nb::handle v, const nb::dict& o
   return run(*plan, layer, parsed.arrays, nb::none());
 }
 
-/// A plan, and the option arrays that it reads at every run. Nothing in it changes after planning.
-struct BoundPlan {
+/// A plan, and the arrays that it uses at every run. Nothing in it changes after planning.
+struct Planned {
   std::unique_ptr<Plan> plan;
   std::vector<Array> arrays;
   nb::object out;
+};
+
+/// What Python holds. The caller cannot tell an allocator about memory that only the plan keeps, so
+/// runs on any queue but the one where it was planned keep that memory until they are over.
+class BoundPlan {
+ public:
+  BoundPlan(std::shared_ptr<Planned> planned, const Call& call)
+      : planned_(std::move(planned)), home_(queue_of(call)) {}
+  BoundPlan(const BoundPlan&) = delete;
+  BoundPlan& operator=(const BoundPlan&) = delete;
+
+  ~BoundPlan() {
+    try {
+      std::move(elsewhere_).release(std::move(planned_));
+    } catch (const std::bad_alloc&) {
+      return;
+    }
+  }
+
+  const Planned* operator->() const { return planned_.get(); }
+
+  bool was_planned_in_capture() const { return home_.capture.has_value(); }
+
+  void ran(const Call& call) {
+    if (!call.is_asynchronous()) return;
+    if (const gpu::Queue queue = queue_of(call); queue != home_) elsewhere_.add(queue);
+  }
+
+ private:
+  static gpu::Queue queue_of(const Call& call) {
+    if constexpr (kWithCuda) {
+      const Device device = call.first().view.device;
+      if (device.type == DeviceType::cuda) return gpu::Queue::of(device.index, call.stream());
+    }
+    return {};
+  }
+
+  std::shared_ptr<Planned> planned_;
+  gpu::Queue home_;
+  InFlight elsewhere_;
 };
 
 std::unique_ptr<BoundPlan> make_plan(nb::handle q, nb::handle k, nb::handle v,
                                      const nb::dict& options) {
   Layer layer(q, k, v);
   ParsedOptions parsed = prepare(layer, options, Access::hold);
-  auto bound = std::make_unique<BoundPlan>(nullptr, std::move(parsed.arrays), parsed.out);
-  const Lender lender = layer.lend(bound->arrays);
-  const nb::gil_scoped_release unlocked;
-  bound->plan = regard::plan(layer.tensors(), parsed.options, layer.call.stream());
+  const auto planned = std::make_shared<Planned>(nullptr, std::move(parsed.arrays), parsed.out);
+  {
+    const Lender lender = layer.lend(planned->arrays);
+    const nb::gil_scoped_release unlocked;
+    planned->plan = regard::plan(layer.tensors(), parsed.options, layer.call.stream());
+  }
+  auto bound = std::make_unique<BoundPlan>(planned, layer.call);
+  // A DLPack array was made ready for this stream alone, but runs may go on any.
+  const auto leased = std::ranges::find_if(planned->arrays, [](const Array& array) {
+    return array.lease.is_valid() && array.view.elements() != 0;
+  });
+  if (leased != planned->arrays.end() && !bound->was_planned_in_capture())
+    layer.call.wait(leased->view);
   return bound;
 }
 
-nb::object run_bound(const BoundPlan& bound, Layer& layer, nb::handle out, nb::handle workspace) {
-  layer.take_out(out.is_none() ? nb::handle(bound.out) : out);
-  for (const Array& array : bound.arrays) {
+nb::object run_bound(BoundPlan& bound, Layer& layer, nb::handle out, nb::handle workspace) {
+  layer.take_out(out.is_none() ? nb::handle(bound->out) : out);
+  for (const Array& array : bound->arrays) {
     check_unmoved(array);
     layer.call.depend_on(array);
   }
-  return run(*bound.plan, layer, bound.arrays, workspace);
+  nb::object result = run(*bound->plan, layer, bound->arrays, workspace);
+  bound.ran(layer.call);
+  return result;
 }
 
-nb::object call_plan(const BoundPlan& bound, nb::handle q, nb::handle k, nb::handle v,
-                     nb::handle out, nb::handle workspace) {
+nb::object call_plan(BoundPlan& bound, nb::handle q, nb::handle k, nb::handle v, nb::handle out,
+                     nb::handle workspace) {
   Layer layer(q, k, v);
   return run_bound(bound, layer, out, workspace);
 }
@@ -129,13 +182,13 @@ bool same_layout(const TensorView& a, const TensorView& b) {
 }
 
 /// Transposing three tensors in PyTorch would cost more than all the rest of a call.
-nb::object run_head_major(const BoundPlan& bound, nb::handle q, nb::handle k, nb::handle v) {
+nb::object run_head_major(BoundPlan& bound, nb::handle q, nb::handle k, nb::handle v) {
   Layer layer(q, k, v);
   for (TensorView* view : {&layer.call.first().view, &layer.k.view, &layer.v.view}) {
     std::swap(view->shape[1], view->shape[2]);
     std::swap(view->strides[1], view->strides[2]);
   }
-  const Tensors& planned = bound.plan->request().tensors;
+  const Tensors& planned = bound->plan->request().tensors;
   const bool fits = same_layout(layer.call.first().view, planned.q) &&
                     same_layout(layer.k.view, planned.k) && same_layout(layer.v.view, planned.v);
   return fits ? run_bound(bound, layer, nb::none(), nb::none()) : nb::none();
@@ -151,22 +204,22 @@ void bind_plan(nb::module_& module) {
            arg("out") = nb::none(), arg("workspace") = nb::none(),
            "Run on arrays of the planned shapes and dtypes.")
       .def_prop_ro(
-          "backend", [](const BoundPlan& self) { return self.plan->selection().backend; },
+          "backend", [](const BoundPlan& self) { return self->plan->selection().backend; },
           "The chosen backend's name.")
       .def_prop_ro(
-          "selection", [](const BoundPlan& self) { return to_python(self.plan->selection()); },
+          "selection", [](const BoundPlan& self) { return to_python(self->plan->selection()); },
           "The choice, and why each other backend was passed over.")
       .def_prop_ro(
-          "config", [](const BoundPlan& self) { return self.plan->request().config; },
+          "config", [](const BoundPlan& self) { return self->plan->request().config; },
           "What selection looked at.")
       .def_prop_ro(
-          "workspace_bytes", [](const BoundPlan& self) { return self.plan->workspace_bytes(); },
+          "workspace_bytes", [](const BoundPlan& self) { return self->plan->workspace_bytes(); },
           "The scratch memory that a run needs.")
       .def_prop_ro(
-          "description", [](const BoundPlan& self) { return self.plan->describe(); },
+          "description", [](const BoundPlan& self) { return self->plan->describe(); },
           "How the backend goes about it: its tiles, or its instruction set.")
       .def("__repr__", [](const BoundPlan& self) {
-        const Selection& selection = self.plan->selection();
+        const Selection& selection = self->plan->selection();
         return "<regard.Plan: " + selection.backend + " on " + selection.platform + ">";
       });
 

@@ -61,11 +61,12 @@ bool is_contiguous(const TensorView& view) {
 
 }  // namespace
 
-Workspace::Workspace(const Call& call, nb::handle given, std::size_t bytes)
+Workspace::Workspace(Call& call, nb::handle given, std::size_t bytes)
     : execution_{.stream = call.stream(), .workspace_bytes = bytes} {
   const Array& q = call.first();
   if (!given.is_none()) {
     given_ = import_array("workspace", given, Access::scratch, call.stream());
+    call.uses(given_);
     const TensorView& view = given_.view;
     Argument("workspace", view).on(q.view.device);
     if (view.elements() != 0 && !is_contiguous(view)) {

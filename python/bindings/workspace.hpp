@@ -13,7 +13,7 @@ namespace regard::python {
 class Workspace {
  public:
   /// Uses `given`, the caller's array, unless it is None.
-  Workspace(const Call& call, nb::handle given, std::size_t bytes);
+  Workspace(Call& call, nb::handle given, std::size_t bytes);
   ~Workspace();
   Workspace(const Workspace&) = delete;
   Workspace& operator=(const Workspace&) = delete;

@@ -35,6 +35,11 @@ class Contents:
         self.additive: Tensor | None = None
         self.plans = Plans()
 
+    def arrays(self) -> list[Tensor]:
+        """Those that have been made so far."""
+        made = self.boolean, self.additive, *(self.lengths or {}).values()
+        return [array for array in made if isinstance(array, Tensor)]
+
     def visible(self) -> Tensor:
         """The boolean form."""
         if self.boolean is None:
@@ -90,6 +95,11 @@ class LazyMask(Tensor):
         # Some speech encoders take the mask to be boolean, as sdpa's is, and ask what it hides.
         if operation is torch.ops.aten.logical_not.default and args[0].contents.additive is None:
             return ~args[0].contents.visible()
+        # A caller who hands the mask to another stream means the memory that stands for it.
+        if operation is torch.ops.aten.record_stream.default:
+            for array in args[0].contents.arrays():
+                array.record_stream(args[1])
+            return None
         args, kwargs = tree_map_only(LazyMask, _materialised, (args, kwargs or {}))
         return operation(*args, **kwargs)
 

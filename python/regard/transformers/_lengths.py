@@ -52,6 +52,13 @@ def _spans(rows: Outline) -> list[range] | None:
 def _upload(values: list[Any], device: torch.device) -> Tensor:
     """A copy from pinned memory does not wait for the work that is queued."""
     on_gpu = device.type == "cuda"
+    if on_gpu and torch.cuda.is_current_stream_capturing():
+        # A replay would read the pinned memory again, long after it was freed.
+        array = torch.tensor(values, dtype=torch.int32, device="cpu")
+        filled = torch.empty_like(array, device=device)
+        for element, value in zip(filled.flatten(), array.flatten().tolist(), strict=True):
+            element.fill_(value)
+        return filled
     array = torch.tensor(values, dtype=torch.int32, device="cpu", pin_memory=on_gpu)
     return array.to(device, non_blocking=on_gpu)
 
