@@ -66,7 +66,15 @@ TEST(CudnnKeys, MakeRoomForTheLongestSequenceThatMayCome) {
   Images images(2, 3 * cudnn::kFixedLength);
   EXPECT_GE(images.key().max_keys, 3 * cudnn::kFixedLength);
   images.options.max_seqlen_k = 4096;
-  EXPECT_EQ(images.key().max_keys, cudnn::kFixedLength);
+  EXPECT_GE(images.key().max_keys, 3 * cudnn::kFixedLength);
+}
+
+TEST(CudnnKeys, MakeRoomForAllThatAMaskCoversWhateverTheBoundsSay) {
+  Images images(2, 2000);
+  images.options.mask = Images::view(DType::boolean, {700, 900});
+  images.options.max_seqlen_q = images.options.max_seqlen_k = 16;
+  EXPECT_GE(images.key().max_queries, 700);
+  EXPECT_GE(images.key().max_keys, 900);
 }
 
 TEST(CudnnKeys, DifferInAllThatAPlanFixes) {

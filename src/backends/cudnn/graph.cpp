@@ -32,19 +32,6 @@ constexpr std::int64_t kQueryLengthsId = kOffsetsId + kOperands;
 constexpr std::int64_t kKeyLengthsId = kQueryLengthsId + 1;
 constexpr std::int64_t kBiasId = kKeyLengthsId + 1;
 
-/// cuDNN allocates and loads code as it sets up, which would otherwise ruin a stream capture
-/// that is under way in any thread.
-class OutsideCapture {
- public:
-  OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-  ~OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-  OutsideCapture(const OutsideCapture&) = delete;
-  OutsideCapture& operator=(const OutsideCapture&) = delete;
-
- private:
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-};
-
 /// A cuDNN handle serves one thread at a time.
 struct Handle {
   std::mutex mutex;
@@ -94,7 +81,7 @@ class Description {
         .set_io_data_type(data_type(key_.dtype))
         .set_intermediate_data_type(DataType_t::FLOAT)
         .set_compute_data_type(DataType_t::FLOAT);
-    const Tensor q = rows(input(), kQueries, key_.q);
+    const Tensor q = rows(input(), kQueries, key_.given_q());
     const Tensor k = rows(input(), kKeys, key_.k);
     const Tensor v = rows(input(), kValues, key_.v);
     const auto [out, lse] = graph_.sdpa(q, k, v, attributes());
@@ -203,12 +190,20 @@ class BuiltGraph final : public Graph, public std::enable_shared_from_this<Built
 
 std::atomic<std::int64_t> built_count{0};
 
+/// A graph's last user may be on any thread. If CUDA has shut down, the graph is left as it is.
+void destroy(const BuiltGraph* unused, int device) noexcept try {
+  const gpu::CurrentDevice current(device);
+  const gpu::OutsideCapture outside;
+  delete unused;
+} catch (const std::exception&) {
+  return;
+}
+
 std::shared_ptr<const Graph> build(const GraphKey& key) {
-  const OutsideCapture outside;
-  std::shared_ptr<BuiltGraph> graph(new BuiltGraph(key), [](const BuiltGraph* unused) {
-    const OutsideCapture also_outside;
-    delete unused;
-  });
+  const gpu::OutsideCapture outside;  // cuDNN allocates and loads code as it sets up.
+  std::shared_ptr<BuiltGraph> graph(
+      new BuiltGraph(key),
+      [device = key.device](const BuiltGraph* unused) { destroy(unused, device); });
   ++built_count;
   return graph;
 }

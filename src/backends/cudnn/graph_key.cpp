@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cmath>
 #include <string_view>
 
 #include "core/text.hpp"
@@ -13,6 +12,11 @@ namespace {
 constexpr int kTokenAxis = 1;
 constexpr int kHeadAxis = 2;
 constexpr std::int64_t kRowAlignment = 8;  // 16 bytes of either dtype.
+/// cuDNN scales a row's largest score apart from the rest. From about 2^24 on, the rounding error
+/// between the two overflows a weight. This leaves room for dot products of 2^13.
+constexpr float kLargestScale = 1024;
+/// A key must stay hidden even if it is given the lowest float before the scale is applied.
+constexpr float kSmallestScale = 0x1p-100F;
 
 /// `row` is the elements of one head of one token. An absent array will be allocated row-major,
 /// and an axis of one entry may have any stride, even one that cuDNN would refuse.
@@ -37,14 +41,15 @@ Strides strides_of(std::string_view name, const TensorView& tensor, int heads, s
   return strides;
 }
 
+/// cuDNN drops what lies past a declared length, so none rests on the caller's unchecked bounds.
 std::int64_t unmasked_length(const Sequences& side) {
-  return std::max<std::int64_t>(kFixedLength, std::bit_ceil<std::uint64_t>(side.max_length));
+  return std::max<std::int64_t>(kFixedLength, std::bit_ceil<std::uint64_t>(side.tokens));
 }
 
 /// A bias is as large as the declared lengths, so with one they follow the mask's, from 128 up.
 std::int64_t masked_length(const Sequences& side, std::int64_t covered) {
   constexpr std::int64_t kStep = 16;
-  return kStep * bucket((std::min(side.max_length, covered) + kStep - 1) / kStep);
+  return kStep * bucket((std::min(side.tokens, covered) + kStep - 1) / kStep);
 }
 
 Bias bias_for(const Request& request) {
@@ -60,6 +65,7 @@ Bias bias_for(const Request& request) {
       .per_sequence = mask.strides[0] != 0 || indexed(batch.queries) || indexed(batch.keys),
       .per_head = mask.strides[1] != 0,
       .per_query = mask.strides[2] != 0 || banded,
+      .may_absorb = mask.dtype != DType::boolean && mask.dtype != DType::float16,
   };
 }
 
@@ -97,8 +103,9 @@ GraphKey graph_key(const Request& request, const DeviceInfo& device) {
     fail<Declined>(batch.size, " sequences are not supported; offered: up to ", kMostSlots);
   }
   const auto scale = static_cast<float>(batch.scale);
-  if (scale < 0 || !std::isnormal(scale)) {
-    fail<Declined>("scale is ", batch.scale, "; cuDNN needs a positive scale");
+  if (scale < kSmallestScale || scale > kLargestScale) {
+    fail<Declined>("scale is ", batch.scale, "; cuDNN needs a positive scale, from ",
+                   kSmallestScale, " to ", kLargestScale);
   }
   GraphKey key{
       .device = device.device.index,

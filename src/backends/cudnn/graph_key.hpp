@@ -13,7 +13,7 @@
 
 namespace regard::cudnn {
 
-/// The longest sequence that a plan declares, unless the batch may hold a longer one.
+/// The longest sequence that a plan declares, unless the token axis is longer.
 inline constexpr std::int64_t kFixedLength = 1 << 20;
 inline constexpr std::int64_t kMostSlots = 1 << 15;
 
@@ -35,6 +35,9 @@ struct Bias {
   bool per_sequence = false;
   bool per_head = false;
   bool per_query = false;
+  /// The mask's dtype can hold a term that absorbs the scores. cuDNN then reads a row-major copy of
+  /// the queries, in which such rows are zeros.
+  bool may_absorb = false;
 
   auto operator<=>(const Bias&) const = default;
 };
@@ -59,6 +62,13 @@ struct GraphKey {
   std::int64_t left = Window::kUnbounded;
   std::int64_t right = Window::kUnbounded;  // 0 if causal.
   std::optional<Bias> bias{};
+
+  bool copies_queries() const { return bias && bias->may_absorb; }
+
+  /// Of the queries that cuDNN reads.
+  Strides given_q() const {
+    return copies_queries() ? Strides{std::int64_t{heads} * head_size, head_size} : q;
+  }
 
   auto operator<=>(const GraphKey&) const = default;
 };

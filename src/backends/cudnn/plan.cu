@@ -18,6 +18,7 @@ constexpr double kMostBiasBytes = 1U << 31U;
 struct Scratch {
   SlotArrays slots{};
   Masking masking{};
+  TensorView queries{};  // Absent unless they are copied.
   void* for_graph = nullptr;
 };
 
@@ -56,8 +57,14 @@ Masking masking_of(const Request& request, const GraphKey& key, const Bias& bias
   masking.bias = gpu::Array::of(
       TensorView::contiguous(workspace.take<std::byte>(masking.rows() * row_bytes), bias.dtype,
                              {masking.sequences, masking.heads, masking.queries, masking.keys}));
-  masking.sees_key = workspace.take<bool>(masking.rows());
+  masking.shifts = workspace.take<float>(masking.rows());
   return masking;
+}
+
+TensorView room_for_queries(const TensorView& q, gpu::Workspace& workspace) {
+  TensorView copy = q.contiguous_at(workspace.take<std::byte>(q.elements() * size_of(q.dtype)));
+  if (q.shape[0] == 1) copy.strides[0] = 0;  // Ragged sequences all lie in that one row.
+  return copy;
 }
 
 Placement placement(const TensorView& tensor, Strides planned) {
@@ -71,12 +78,17 @@ class CudnnPlan final : public Plan {
         key_(graph_key(request, device)),
         slots_(slots_of(request, key_)),
         cores_(device.cores) {
+    const gpu::CurrentDevice current(key_.device);
+    // cuDNN's handles and plans are kept for good, so they must not outlive their context.
+    if (!gpu::in_primary_context()) {
+      fail<Declined>("this thread has a CUDA context of its own; offered: the primary context");
+    }
+    context_ = gpu::Context::current();
     gpu::Workspace workspace(nullptr);
     const bool attends = request.batch.size != 0 && request.tensors.q.elements() != 0 &&
                          request.tensors.k.elements() != 0;
     if (attends) {
       if (key_.bias) masking_of(request, key_, *key_.bias, workspace);  // Declines before building.
-      const gpu::CurrentDevice current(key_.device);
       graph_ = graph_for(key_);
     }
     workspace = gpu::Workspace(nullptr);
@@ -101,6 +113,7 @@ class CudnnPlan final : public Plan {
     parts.slots.key_lengths = workspace.take<std::int32_t>(key_.slots);
     if (graph_ == nullptr) return parts;
     if (key_.bias) parts.masking = masking_of(request(), key_, *key_.bias, workspace);
+    if (key_.copies_queries()) parts.queries = room_for_queries(request().tensors.q, workspace);
     parts.for_graph = workspace.take<std::byte>(graph_->workspace_bytes());
     return parts;
   }
@@ -108,31 +121,38 @@ class CudnnPlan final : public Plan {
   void launch(const Tensors& tensors, const Execution& execution) const override {
     if (graph_ != nullptr) check_strides(tensors, key_);
     const auto& [q, k, v, out, lse] = tensors;
-    const gpu::CurrentDevice current(key_.device);
+    const gpu::CurrentDevice current(context_);
     const auto stream = static_cast<cudaStream_t>(execution.stream);
     gpu::Workspace workspace(execution.workspace);
     const Scratch parts = scratch(workspace);
     const Results results{gpu::Array::of(out), gpu::Array::of(lse), key_.heads,
                           key_.head_size / Results::kChunkChannels};
-    const std::array placements{placement(q, key_.q), placement(k, key_.k), placement(v, key_.v),
-                                placement(out, key_.out),
+    const TensorView& given_q = parts.queries ? parts.queries : q;
+    const std::array placements{placement(given_q, key_.given_q()), placement(k, key_.k),
+                                placement(v, key_.v), placement(out, key_.out),
                                 placement(lse, key_.lse.value_or(Strides{}))};
 
     launch_prepare({slots_, results, parts.slots, placements, static_cast<int>(key_.slots)}, cores_,
                    stream);
     if (graph_ == nullptr) return;
     if (key_.bias) launch_write_bias(slots_, parts.masking, stream);
-    graph_->execute({{q.data, k.data, v.data, out.data, lse.data},
+    if (parts.queries) {
+      launch_copy_queries(
+          slots_, parts.masking,
+          {gpu::Array::of(q), gpu::Array::of(given_q), results.heads, results.chunks}, stream);
+    }
+    graph_->execute({{given_q.data, k.data, v.data, out.data, lse.data},
                      parts.slots,
                      parts.masking.bias.data,
                      parts.for_graph},
                     stream);
-    if (key_.bias) launch_clear_masked_rows(slots_, parts.masking, results, stream);
+    if (key_.bias) launch_finish_masked_rows(slots_, parts.masking, results, stream);
   }
 
   GraphKey key_;
   Slots slots_;
   int cores_;
+  gpu::Context context_;
   std::shared_ptr<const Graph> graph_;  // Null if there are no queries or no keys.
   std::size_t workspace_bytes_ = 0;
 };

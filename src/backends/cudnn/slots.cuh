@@ -84,7 +84,9 @@ void launch_prepare(const Preparation& preparation, int cores, cudaStream_t stre
 struct Masking {
   gpu::Array mask;
   gpu::Array bias;
-  bool* sees_key;  // For each row of the bias.
+  /// For each row of the bias, what was taken from all its terms: mostly 0, and -inf if it hides
+  /// every key.
+  float* shifts;
   int sequences;
   int heads;
   int queries;
@@ -93,12 +95,29 @@ struct Masking {
   __host__ __device__ std::int64_t rows() const {
     return std::int64_t{sequences} * heads * queries;
   }
+
+  __device__ float shift_of(int sequence, int head, int query) const {
+    const std::int64_t plane = std::int64_t{sequence % sequences} * heads + head % heads;
+    return shifts[plane * queries + query % queries];
+  }
 };
 
 void launch_write_bias(const Slots& slots, const Masking& masking, cudaStream_t stream);
 
-/// After cuDNN: clears the rows whose keys were all masked.
-void launch_clear_masked_rows(const Slots& slots, const Masking& masking, const Results& results,
-                              cudaStream_t stream);
+struct QueryCopy {
+  gpu::Array from;
+  gpu::Array to;
+  int heads;
+  int chunks;  // As in `Results`.
+};
+
+/// After the bias is written: copies each slot's queries, with zeros for the rows whose scores
+/// their shift would have absorbed.
+void launch_copy_queries(const Slots& slots, const Masking& masking, const QueryCopy& copy,
+                         cudaStream_t stream);
+
+/// After cuDNN: clears the rows whose keys were all masked, and adds the others' shifts to `lse`.
+void launch_finish_masked_rows(const Slots& slots, const Masking& masking, const Results& results,
+                               cudaStream_t stream);
 
 }  // namespace regard::cudnn
