@@ -7,6 +7,7 @@ target_sources(regard PRIVATE
   core/config.cpp
   core/devices.cpp
   core/indices.cpp
+  core/magnitudes.cpp
   core/merge.cpp
   core/notices.cpp
   core/plan.cpp
@@ -61,5 +62,6 @@ if(REGARD_WITH_CUDA)
     platform/cuda/rotary.cu
     platform/cuda/write_kv.cu
   )
+  target_sources(regard PRIVATE gpu/host/context.cpp gpu/host/fence.cpp)
   target_link_libraries(regard PRIVATE CUDA::cudart_static)
 endif()

@@ -22,6 +22,12 @@ _ANY_LAYER = Capabilities(
     ),
 )
 
+# Beyond this factor, a score may leave float32's range.
+_LARGEST = 2.0**60
+# GPU kernels scale a row's largest score apart from the rest, and the rounding between the two
+# overflows a weight.
+_LARGEST_GPU_SCALE = 1024
+
 
 def _is_installed(module: str) -> bool:
     return (sys.modules[module] if module in sys.modules else find_spec(module)) is not None
@@ -48,6 +54,10 @@ class Adapter(Backend):
 
     def plan(self, q: Any, k: Any, v: Any, **options: Any) -> Callable[[Any, Any, Any], Any]:
         """Hand over to the module."""
+        limits = {"scale": _LARGEST_GPU_SCALE if q.is_cuda else _LARGEST, "softcap": _LARGEST}
+        for name, most in limits.items():
+            if abs(options.get(name, 0)) > most:
+                raise Declined(f"{name} is {options[name]}; its kernels take up to {most:g}")
         attend: Callable[[Any, Any, Any], Any] = self._module.plan(q, k, v, **options)
         return attend
 

@@ -13,6 +13,7 @@ from regard._adapters.pieces import Piece, attend_in_pieces
 
 # The GPU kernel loads rows of the arrays, and of the mask, in steps of so many elements.
 _ROW_STEP, _MASK_STEP = 8, 16
+_LARGEST_FLOAT = torch.finfo(torch.float32).max
 
 
 def _bias(piece: Piece, slopes: Tensor | None) -> Tensor | None:
@@ -34,7 +35,9 @@ def _bias(piece: Piece, slopes: Tensor | None) -> Tensor | None:
     if piece.mask is not None and piece.mask.dtype == torch.bool:
         hidden = hidden | ~piece.mask
     elif piece.mask is not None:
-        bias = bias + piece.mask.float()
+        # A finite term hides nothing, so one of float64 must stay finite.
+        hidden = hidden | (piece.mask == -math.inf)
+        bias = bias + piece.mask.float().clamp(-_LARGEST_FLOAT, _LARGEST_FLOAT)
     return torch.where(hidden, -math.inf, bias)
 
 

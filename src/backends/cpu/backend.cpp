@@ -11,6 +11,7 @@
 #include "backends/cpu/isa.hpp"
 #include "backends/cpu/schedule.hpp"
 #include "backends/cpu/scratch.hpp"
+#include "core/magnitudes.hpp"
 #include "core/scalar.hpp"
 #include "core/text.hpp"
 
@@ -60,6 +61,7 @@ class CpuPlan final : public Plan {
  public:
   explicit CpuPlan(const Request& request)
       : Plan(request), isa_(choose_isa()), threads_(omp_get_max_threads()) {
+    if (const auto why = beyond_float32(request)) throw Declined(*why);
     Arena one_thread;
     const Scratch scratch(request, one_thread);
     thread_bytes_ = one_thread.bytes();
@@ -81,6 +83,8 @@ class CpuPlan final : public Plan {
   }
 
   void launch(const Tensors& tensors, const Execution& execution) const override {
+    // The option arrays may have changed since planning.
+    if (const auto why = beyond_float32(request())) fail(*why, "; plan again");
     const Call call{request().config, request().batch, tensors};
     Arena arena(execution.workspace);
     Schedule schedule(request(), arena);

@@ -14,6 +14,7 @@ namespace regard::reference {
 namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kLargestFloat = std::numeric_limits<float>::max();
 
 struct Query {
   std::int64_t sequence;
@@ -79,7 +80,8 @@ class Attention {
     const double largest = *std::max_element(scores.begin(), scores.end());
     double sum = 0;
     for (const double s : scores) sum += std::exp(s - largest);
-    result.lse = largest + std::log(sum);
+    // It is stored as float32, where -inf would say that the row saw no key.
+    result.lse = std::clamp(largest + std::log(sum), -kLargestFloat, kLargestFloat);
     for (std::size_t n = 0; n < seen.size(); ++n) {
       const double weight = std::exp(scores[n] - largest) / sum * scale_at(batch_.v_scale, kv_head);
       const auto [outer, token] = locate(query, seen[n]);

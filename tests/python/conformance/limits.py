@@ -12,12 +12,18 @@ FIXED_STRIDES = {"cudnn"}
 # A vision call cannot force these: there, as in vLLM, the name means another backend.
 NOT_FOR_VISION = {"flashinfer"}
 
+# Backends that give the right result on a GPU even if `max_seqlen_q` or `max_seqlen_k` is false.
+BOUNDS_ARE_HINTS = {"cuda", "cudnn", "hopper"}
+
+# Backends that keep float16's accuracy over very many keys, beyond what the contract asks.
+KEEP_LONG_SUMS = {"cpu", "cuda", "cudnn", "hopper", "reference"}
+
 # Words of the reasons that the adapters document. A library that fails to compile is none of them.
 ADAPTERS_DECLINE = {
-    "flashinfer": "only causal windows|32-bit offsets",
-    "flash_attn": "its kernel would get",
-    "torch_sdpa": "its kernel would get|it would pad",
-    "flex_attention": "its kernel would get|it would pad",
+    "flashinfer": "only causal windows|32-bit offsets|its kernels",
+    "flash_attn": "its kernel would get|its kernels",
+    "torch_sdpa": "its kernel would get|it would pad|its kernels take",
+    "flex_attention": "its kernel would get|it would pad|its kernels take",
 }
 
 
@@ -25,7 +31,7 @@ def plan_time_refusal(name, problem):
     """Words of the reason with which this backend must decline the problem, or None."""
     if name != "cudnn":
         return None
-    if problem.options.get("scale", 1) <= 0:
+    if not 2**-100 <= problem.options.get("scale", 1) <= 1024:
         return "positive scale"
     if any(
         array.numel() and array.shape[axis] > 1 and array.stride(axis) == 0

@@ -112,10 +112,12 @@ def attend(q, k, v, options):
 
         dots = torch.einsum("nqhgd,nkhd->nhgqk", queries[rows].unflatten(2, groups), keys[slots])
         scores = _scores(dots.flatten(1, 2), sequences[:, 0], indices, options)
-        total = scores.logsumexp(-1)
-        if sinks is not None:
-            total = torch.logaddexp(total, sinks.double()[:, None])
-        weights = (scores - total.clamp(min=-1e300)[..., None]).exp().unflatten(1, groups)
+        sink = -math.inf if sinks is None else sinks.double()[:, None, None]
+        logits = torch.cat([scores, scores.new_zeros(*scores.shape[:-1], 1) + sink], -1)
+        total = logits.logsumexp(-1)
+        # Not exp(score - total): beside a huge score, the total loses the logarithm of the sum.
+        weights = logits.softmax(-1).masked_fill_(total[..., None] == -math.inf, 0)
+        weights = weights[..., :-1].unflatten(1, groups)
         unseen = (scores == -math.inf).all(2).unflatten(1, groups).all(2).transpose(1, 2)
         seen_values = values[slots].masked_fill(unseen[..., None], 0)
         out[rows] = torch.einsum("nhgqk,nkhd->nqhgd", weights, seen_values).flatten(2, 3)
