@@ -7,7 +7,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from regard.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+import regard
+from regard.flash_attn import (
+    _kvcache,
+    flash_attn_func,
+    flash_attn_varlen_func,
+    flash_attn_with_kvcache,
+)
 
 SLOPES = torch.tensor([0.5, 0.25, 0.1, 0.0])
 SCORE_OPTIONS = [
@@ -190,6 +196,45 @@ def test_appending_in_half_precision_on_each_device(layout, device):
     found = flash_attn_with_kvcache(**placed, **options, return_softmax_lse=True)
     results = [x.float().cpu() for x in (*found, placed["k_cache"], placed["v_cache"])]
     assert_close(results, [out, lse, *caches], rtol=0, atol=0.01)
+
+
+@pytest.fixture
+def unchecked(device, monkeypatch):
+    """A device that checks no index. The CPU is made to skip slots and clamp lengths as a GPU."""
+
+    def write_kv(k, v, k_cache, v_cache, slots):
+        regard.write_kv(k, v, k_cache, v_cache, slots.where(slots < k_cache[..., 0, 0].numel(), -1))
+
+    def attention(*arrays, seq_lens, **options):
+        room = 12 - options.get("seq_starts", torch.tensor(0))
+        return regard.attention(*arrays, seq_lens=seq_lens.minimum(room), **options)
+
+    if device == "cpu":
+        monkeypatch.setattr(_kvcache, "_check_range", lambda *_: None)
+        monkeypatch.setattr(_kvcache, "write_kv", write_kv)
+        monkeypatch.setattr(_kvcache, "attention", attention)
+    return device
+
+
+@pytest.mark.parametrize("end", [10, 12, 40])
+@pytest.mark.parametrize("layout", CACHE_LAYOUTS)
+def test_tokens_that_do_not_fit_are_not_stored(layout, end, unchecked):
+    """The rotary tables are as long as the cache, so they have no rows for those tokens either."""
+    call = cache_call(layout) | {"cache_seqlens": int32([end, 3])}
+    placed = {name: x.to(unchecked, copy=True) for name, x in call.items()}
+    out = flash_attn_with_kvcache(**placed, causal=True)
+
+    for token in range(3):
+        fitting = [b for b, start in enumerate([end, 3]) if start + token < 12]
+        step = call | {name: call[name][:, token : token + 1] for name in "qkv"}
+        step["cache_seqlens"] = call["cache_seqlens"] + token
+        if "block_table" not in step:
+            step.setdefault("cache_batch_idx", int32([0, 1]))
+        shared = "k_cache", "v_cache", "rotary_cos", "rotary_sin"
+        step = {name: x if name in shared else x[fitting] for name, x in step.items()}
+        wanted = flash_attn_with_kvcache(**step, causal=True)
+        assert_close(out[1, token].cpu(), wanted[-1, 0], rtol=0, atol=1e-4)
+    assert_close([placed[name].cpu() for name in shared], [call[name] for name in shared])
 
 
 @pytest.mark.parametrize("cache_seqlens", [None, 7])

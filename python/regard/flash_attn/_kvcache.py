@@ -86,7 +86,7 @@ def flash_attn_with_kvcache(
         if rotary_cos is not None and rotary_sin is not None:
             steps = torch.arange(q.shape[1], device=q.device)
             advances = causal or tuple(window_size) != (-1, -1)
-            tables = rotary_cos, rotary_sin, rotary_interleaved
+            tables = rotary_cos, rotary_sin, rotary_interleaved, capacity
             q = _rotate(q, ends[:, None] + steps * int(advances), *tables)
             k = _rotate(k, positions, *tables)
         slots = _slots(positions, table, k_cache, capacity)
@@ -176,8 +176,13 @@ def _cached_ends(q: Tensor, cache_seqlens: int | Tensor, room: int) -> Tensor:
     return cache_seqlens
 
 
-def _rotate(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+def _rotate(
+    x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, capacity: int
+) -> Tensor:
     _check_range("the rotary position", positions, cos.shape[0] - 1, "the last row of rotary_cos")
+    # A token outside the cache is not stored, so any row will do for it. Tables that are too short
+    # for a token inside it still fail.
+    positions = positions.clamp(0, max(capacity, cos.shape[0]) - 1)
     cos, sin = (torch.nn.functional.embedding(positions, table) for table in (cos, sin))
     size = 2 * cos.shape[-1]
     return rotary(x, x[:, :, :0], cos, sin, interleaved=interleaved, rotary_size=size)[0]
