@@ -2,16 +2,13 @@
 // libraries.
 #pragma once
 
-#include <cstdint>
 #include <string_view>
 #include <vector>
 
 #include "arrays.hpp"
+#include "core/option_list.hpp"
 
 namespace regard::python {
-
-/// What a Python list given in place of an array becomes.
-enum class Elements : std::uint8_t { indices, reals, reals_or_flags };
 
 /// The first array, q, decides the device, the stream and the library of the results.
 class Call {

@@ -1,6 +1,7 @@
 #include "options.hpp"
 
-#include <array>
+#include <optional>
+#include <string>
 
 #include "core/text.hpp"
 #include "values.hpp"
@@ -8,78 +9,40 @@
 namespace regard::python {
 namespace {
 
-/// One option on its way into `parsed`.
-struct Given {
+/// Stores a value in a field, by the field's type.
+struct Setter {
   Call& call;
   Access access;
   std::string_view name;
   nb::handle value;
-  ParsedOptions& parsed;
-};
+  std::vector<Array>& arrays;
 
-template <auto kField, Elements kElements = Elements::indices>
-void set_array(const Given& given) {
-  std::vector<Array>& arrays = given.parsed.arrays;
-  arrays.push_back(given.call.array_or_list(given.name, given.value, kElements, given.access));
-  given.parsed.options.*kField = arrays.back().view;
-}
-
-template <auto kField, auto kConvert>
-void set_value(const Given& given) {
-  given.parsed.options.*kField = kConvert(given.name, given.value);
-}
-
-template <auto kField>
-void set_scale(const Given& given) {
-  given.parsed.options.*kField =
-      parse_scale(given.call, given.name, given.value, given.access, given.parsed.arrays);
-}
-
-AttnType to_attn_type(std::string_view name, nb::handle value) {
-  return parse_attn_type(to_text(name, value));
-}
-
-struct Option {
-  std::string_view name;
-  void (*set)(const Given&);
-};
-
-constexpr auto kOptions = std::to_array<Option>({
-    {"cu_seqlens_q", set_array<&Options::cu_seqlens_q>},
-    {"cu_seqlens_k", set_array<&Options::cu_seqlens_k>},
-    {"seq_lens", set_array<&Options::seq_lens>},
-    {"seq_lens_q", set_array<&Options::seq_lens_q>},
-    {"seq_starts", set_array<&Options::seq_starts>},
-    {"seq_starts_q", set_array<&Options::seq_starts_q>},
-    {"block_table", set_array<&Options::block_table>},
-    {"attn_type", set_value<&Options::attn_type, to_attn_type>},
-    {"causal", set_value<&Options::causal, to_flag>},
-    {"scale", set_value<&Options::scale, to_real>},
-    {"window", set_value<&Options::window, to_window>},
-    {"softcap", set_value<&Options::softcap, to_real>},
-    {"alibi_slopes", set_array<&Options::alibi_slopes, Elements::reals>},
-    {"sinks", set_array<&Options::sinks, Elements::reals>},
-    {"mask", set_array<&Options::mask, Elements::reals_or_flags>},
-    {"prefix_ranges", set_array<&Options::prefix_ranges>},
-    {"indices", set_array<&Options::indices>},
-    {"k_scale", set_scale<&Options::k_scale>},
-    {"v_scale", set_scale<&Options::v_scale>},
-    {"max_seqlen_q", set_value<&Options::max_seqlen_q, to_integer>},
-    {"max_seqlen_k", set_value<&Options::max_seqlen_k, to_integer>},
-    {"backend", [](const Given& given) { given.parsed.options.backend = to_backend(given.value); }},
-    {"vision", set_value<&Options::vision, to_flag>},
-    {"out", [](const Given& given) { given.parsed.out = nb::borrow(given.value); }},
-    {"return_lse", set_value<&Options::return_lse, to_flag>},
-    {"batch_invariant", set_value<&Options::batch_invariant, to_flag>},
-    {"validate", set_value<&Options::validate, to_flag>},
-});
-
-const Option& find_option(std::string_view name) {
-  for (const Option& option : kOptions) {
-    if (option.name == name) return option;
+  void operator()(TensorView& field, Elements elements) const {
+    field = arrays.emplace_back(call.array_or_list(name, value, elements, access)).view;
   }
-  fail<InvalidType>("unknown option '", name, "'; known options: ",
-                    join(kOptions, [](const Option& option) { return option.name; }));
+  void operator()(KvScale& field) const { field = parse_scale(call, name, value, access, arrays); }
+  void operator()(bool& field) const { field = to_flag(name, value); }
+  void operator()(double& field) const { field = to_real(name, value); }
+  void operator()(std::int64_t& field) const { field = to_integer(name, value); }
+  void operator()(Window& field) const { field = to_window(name, value); }
+  void operator()(AttnType& field) const { field = parse_attn_type(to_text(name, value)); }
+  void operator()(std::string& backend) const { backend = to_backend(value); }
+
+  template <class Field>
+  void operator()(std::optional<Field>& field) const {
+    (*this)(field.emplace());
+  }
+};
+
+/// False if there is no such option.
+bool set_option(Options& options, const Setter& set) {
+  bool known = false;
+  for_each_option(options, [&](std::string_view name, auto& field, auto... elements) {
+    if (known || name != set.name) return;
+    known = true;
+    if (!set.value.is_none()) set(field, elements...);
+  });
+  return known;
 }
 
 }  // namespace
@@ -87,10 +50,40 @@ const Option& find_option(std::string_view name) {
 ParsedOptions parse_options(Call& call, const nb::dict& given, Access access) {
   ParsedOptions parsed;
   for (const auto& [key, value] : given) {
-    const Option& option = find_option(to_text("an option's name", key));
-    if (!value.is_none()) option.set({call, access, option.name, value, parsed});
+    const std::string_view name = to_text("an option's name", key);
+    if (name == "out") {
+      parsed.out = nb::borrow(value);
+    } else if (!set_option(parsed.options, {call, access, name, value, parsed.arrays})) {
+      const nb::object known = nb::str(", ").attr("join")(option_kinds());
+      fail<InvalidType>("unknown option '", name, "'; known options: ", to_text("names", known));
+    }
   }
   return parsed;
+}
+
+nb::dict option_kinds() {
+  const Overloaded kind_of{
+      [](const TensorView&, Elements elements) {
+        return elements == Elements::indices ? "indices"
+               : elements == Elements::reals ? "reals"
+                                             : "reals_or_flags";
+      },
+      [](const KvScale&) { return "scale"; },
+      [](const Window&) { return "window"; },
+      [](const std::optional<double>&) { return "number"; },
+      [](const std::optional<std::int64_t>&) { return "integer"; },
+      [](const std::optional<bool>&) { return "flag"; },
+      [](bool) { return "flag"; },
+      [](const std::optional<AttnType>&) { return "name"; },
+      [](const std::string&) { return "name"; },
+  };
+  nb::dict kinds;
+  const Options options;
+  for_each_option(options, [&](const char* name, const auto& field, auto... elements) {
+    kinds[name] = kind_of(field, elements...);
+  });
+  kinds["out"] = "result";
+  return kinds;
 }
 
 KvScale parse_scale(Call& call, std::string_view name, nb::handle value, Access access,

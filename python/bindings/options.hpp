@@ -18,6 +18,9 @@ struct ParsedOptions {
 /// None stands for an option left out. An unknown name throws `InvalidType`.
 ParsedOptions parse_options(Call& call, const nb::dict& given, Access access);
 
+/// Each option's name, and a word for the values that it takes.
+nb::dict option_kinds();
+
 /// A number, or an array, which is added to `arrays`.
 KvScale parse_scale(Call& call, std::string_view name, nb::handle value, Access access,
                     std::vector<Array>& arrays);

@@ -225,6 +225,7 @@ void bind_plan(nb::module_& module) {
 
   module.def("attention", attention, arg("q").none(), arg("k").none(), arg("v").none(),
              arg("options"));
+  module.def("option_kinds", option_kinds);
   module.def("run_head_major", run_head_major, arg("plan"), arg("q"), arg("k"), arg("v"),
              "Run a dense plan on [batch, heads, tokens, size]; None unless laid out as planned.");
   module.def(

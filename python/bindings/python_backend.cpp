@@ -1,6 +1,5 @@
 #include "python_backend.hpp"
 
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
 #include <algorithm>
@@ -9,6 +8,7 @@
 
 #include "bindings.hpp"
 #include "core/callers_form.hpp"
+#include "core/option_list.hpp"
 #include "core/text.hpp"
 #include "loans.hpp"
 #include "values.hpp"
@@ -61,38 +61,31 @@ nb::object to_python(const DeviceInfo& device) {
 }
 
 /// An option that asks for nothing is left out, so a backend meets only those that it declared.
-nb::dict to_python(const Options& options) {
+nb::dict to_python(Options options) {
+  options.vision = options.validate = false;  // Selection and the core have dealt with these.
   nb::dict given;
-  const auto array = [&](const char* name, const TensorView& view) {
-    if (view) given[name] = Lender::lend(view);
-  };
-  array("cu_seqlens_q", options.cu_seqlens_q);
-  array("cu_seqlens_k", options.cu_seqlens_k);
-  array("seq_lens", options.seq_lens);
-  array("seq_lens_q", options.seq_lens_q);
-  array("seq_starts", options.seq_starts);
-  array("seq_starts_q", options.seq_starts_q);
-  array("block_table", options.block_table);
-  array("alibi_slopes", options.alibi_slopes);
-  array("sinks", options.sinks);
-  array("mask", options.mask);
-  array("prefix_ranges", options.prefix_ranges);
-  array("indices", options.indices);
-  for (const auto& [name, scale] :
-       {std::pair{"k_scale", &options.k_scale}, std::pair{"v_scale", &options.v_scale}}) {
-    if (scale->value != 1) given[name] = scale->value;
-    array(name, scale->per_head);
-  }
-  given["causal"] = options.causal;
-  given["scale"] = options.scale;
-  given["max_seqlen_q"] = options.max_seqlen_q;
-  given["max_seqlen_k"] = options.max_seqlen_k;
-  if (options.window != Window{}) {
-    given["window"] = nb::make_tuple(options.window.left, options.window.right);
-  }
-  if (options.softcap) given["softcap"] = options.softcap;
-  if (options.return_lse) given["return_lse"] = true;
-  if (options.batch_invariant) given["batch_invariant"] = true;
+  for_each_option(std::as_const(options),
+                  Overloaded{
+                      [&](const char* name, const TensorView& view, Elements) {
+                        if (view) given[name] = Lender::lend(view);
+                      },
+                      [&](const char* name, const KvScale& scale) {
+                        if (scale.value != 1) given[name] = scale.value;
+                        if (scale.per_head) given[name] = Lender::lend(scale.per_head);
+                      },
+                      [&](const char* name, const Window& window) {
+                        if (window != Window{})
+                          given[name] = nb::make_tuple(window.left, window.right);
+                      },
+                      [&]<class Value>(const char* name, const std::optional<Value>& value) {
+                        if (value) given[name] = *value;
+                      },
+                      [&](const char* name, bool flag) {
+                        if (flag) given[name] = true;
+                      },
+                      [](const char*, const std::optional<AttnType>&) {},
+                      [](const char*, const std::string& /*backend*/) {},
+                  });
   return given;
 }
 

@@ -33,22 +33,24 @@ CTensors::CTensors(const Tensors& tensors)
                views_.add(tensors.v), views_.add(tensors.out), views_.add(tensors.lse)} {}
 
 RegardSequences CRequest::side(const Sequences& sequences) {
+  const auto& [layout, tokens, max_length, offsets, starts, lengths] = sequences;
   return {.size = sizeof(RegardSequences),
-          .layout = static_cast<std::int32_t>(sequences.layout),
-          .tokens = sequences.tokens,
-          .max_length = sequences.max_length,
-          .offsets = views_.add(sequences.offsets),
-          .starts = views_.add(sequences.starts),
-          .lengths = views_.add(sequences.lengths)};
+          .layout = static_cast<std::int32_t>(layout),
+          .tokens = tokens,
+          .max_length = max_length,
+          .offsets = views_.add(offsets),
+          .starts = views_.add(starts),
+          .lengths = views_.add(lengths)};
 }
 
 CRequest::CRequest(const Request& request, const DeviceInfo& device)
-    : tensors_(request.tensors),
-      device_(to_c(device)),
-      queries_(side(request.batch.queries)),
-      keys_(side(request.batch.keys)) {
+    : tensors_(request.tensors), device_(to_c(device)) {
   const Config& config = request.config;
-  const Batch& batch = request.batch;
+  // This stops compiling when `Batch` gains a field, which the ABI's request must then carry too.
+  const auto& [size, queries, keys, block_table, scale, window, softcap, alibi_slopes, sinks, mask,
+               prefix_ranges, indices, k_scale, v_scale] = request.batch;
+  queries_ = side(queries);
+  keys_ = side(keys);
   request_ = {.size = sizeof(request_),
               .device = &device_,
               .tensors = tensors_.get(),
@@ -56,23 +58,23 @@ CRequest::CRequest(const Request& request, const DeviceInfo& device)
               .attn_type = static_cast<std::int32_t>(config.attn_type),
               .causal = config.causal ? 1 : 0,
               .vision = config.vision ? 1 : 0,
-              .batch_size = batch.size,
+              .batch_size = size,
               .queries = &queries_,
               .keys = &keys_,
-              .block_table = views_.add(batch.block_table),
-              .scale = batch.scale,
-              .window_left = batch.window.left,
-              .window_right = batch.window.right,
-              .softcap = batch.softcap,
-              .alibi_slopes = views_.add(batch.alibi_slopes),
-              .sinks = views_.add(batch.sinks),
-              .mask = views_.add(batch.mask),
-              .prefix_ranges = views_.add(batch.prefix_ranges),
-              .indices = views_.add(batch.indices),
-              .k_scale = batch.k_scale.value,
-              .v_scale = batch.v_scale.value,
-              .k_scales = views_.add(batch.k_scale.per_head),
-              .v_scales = views_.add(batch.v_scale.per_head)};
+              .block_table = views_.add(block_table),
+              .scale = scale,
+              .window_left = window.left,
+              .window_right = window.right,
+              .softcap = softcap,
+              .alibi_slopes = views_.add(alibi_slopes),
+              .sinks = views_.add(sinks),
+              .mask = views_.add(mask),
+              .prefix_ranges = views_.add(prefix_ranges),
+              .indices = views_.add(indices),
+              .k_scale = k_scale.value,
+              .v_scale = v_scale.value,
+              .k_scales = views_.add(k_scale.per_head),
+              .v_scales = views_.add(v_scale.per_head)};
 }
 
 }  // namespace regard::plugins

@@ -16,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import regard
-from regard._ops import ATTENTION_OPTIONS
+import regard._ops
 
 
 @pytest.fixture(autouse=True)
@@ -85,11 +85,6 @@ def test_opcheck_with_autograd_recording():
         torch.ops.regard.attention.default, (q.requires_grad_(), k, v), test_utils=checks
     )
     assert results == dict.fromkeys(checks, "SUCCESS")
-
-
-def test_the_operator_has_every_option():
-    public = set(regard.Options.__annotations__) - {"out"} | {"return_lse"}
-    assert set(ATTENTION_OPTIONS) == public | {"k_scales", "v_scales"}
 
 
 OPTION_CALLS = {
