@@ -101,6 +101,7 @@ CurrentDevice::CurrentDevice(const Context& planned) : CurrentDevice(planned.dev
   }
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has fetched the driver's functions.
 CurrentDevice::~CurrentDevice() {
   if (replaced_) driver().set_current(static_cast<CUcontext>(callers_));
 }
