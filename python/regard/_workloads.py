@@ -1,11 +1,29 @@
-"""The named workloads, and what measuring one gives. include/regard/measure.hpp has the details."""
+"""The row format of every benchmark, and what measuring a row gives.
+
+docs/cli.md describes a row's fields, and include/regard/measure.hpp the results. This file imports
+nothing of Regard's at run time, so that the benchmark can load it beside another build.
+"""
+
+from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib import resources
+from typing import TYPE_CHECKING
 
-from regard._reports import Selection
+if TYPE_CHECKING:
+    from regard._reports import Selection
+
+# An engine captures the graph of a decoding step once, for the longest context that it serves.
+ENGINE_CONTEXT = 32768
+MOST_QUERIES_IN_A_STEP = 16
+
+# Names for several groups at once.
+SETS = {
+    "main": ("vision", "encoder", "prefill", "decode", "mla"),
+    "wider": ("masks", "wide", "float32", "caches", "steps", "prefixes", "diffusion", "recent"),
+}
 
 
 @dataclass(frozen=True)
@@ -25,6 +43,24 @@ class Workload:
     fused_qkv: bool = False
     mla: bool = False
     vision: bool = False
+    dtype: str = "bfloat16"
+    fp8: bool = False
+    softcap: float | None = None
+    mask: str | None = None
+    shared_prefix: Sequence[int] | None = None
+    context: int | None = None
+    sinks: bool = False
+    alibi: bool = False
+    top_k: int | None = None
+    batch_invariant: bool = False
+
+    @property
+    def planned_context(self) -> int | None:
+        """The tokens that the block table is sized for: by default, an engine's if it decodes."""
+        is_step = all(queries <= MOST_QUERIES_IN_A_STEP for _, queries, _ in self.seqs)
+        if self.context is None and self.block_size is not None and is_step:
+            return ENGINE_CONTEXT
+        return self.context
 
 
 @dataclass(frozen=True)
@@ -67,7 +103,39 @@ class Tuning:
     trials: list[Trial]
 
 
+def parse_workloads(text: str) -> dict[str, Workload]:
+    """Return a JSON list's rows by name. `_core.check_workload` judges their values."""
+    listed = json.loads(text)
+    if not isinstance(listed, list):
+        raise ValueError("it must hold a list of rows")
+    rows: dict[str, Workload] = {}
+    for number, fields in enumerate(listed, start=1):
+        try:
+            row = Workload(**fields)
+        except TypeError as error:
+            raise ValueError(f"row {number} is not a workload: {error}") from None
+        if not (isinstance(row.name, str) and isinstance(row.group, str)):
+            raise ValueError(f"row {number} has a name or a group that is not a string")
+        if rows.setdefault(row.name, row) is not row:
+            raise ValueError(f"row {number} repeats the name '{row.name}'")
+    return rows
+
+
 def named_workloads() -> dict[str, Workload]:
     """Return the workloads that ship with the package, by name."""
-    rows = json.loads(resources.files("regard").joinpath("workloads.json").read_text())
-    return {row["name"]: Workload(**row) for row in rows}
+    return parse_workloads(resources.files("regard").joinpath("workloads.json").read_text())
+
+
+def pick(rows: dict[str, Workload], names: Iterable[str]) -> list[Workload]:
+    """Return, in their own order, the rows that `names` holds by name, by group or by set."""
+    groups = dict.fromkeys(row.group for row in rows.values())
+    sets = {name: members for name, members in SETS.items() if groups.keys() >= set(members)}
+    wanted: set[str] = set()
+    for name in names:
+        if name not in rows and name not in groups and name not in sets:
+            raise ValueError(
+                f"workload is '{name}'; known workloads: {', '.join(rows)}; "
+                f"groups: {', '.join([*sets, *groups])}"
+            )
+        wanted.update(sets.get(name, [name]))
+    return [row for row in rows.values() if not wanted.isdisjoint((row.name, row.group))]
