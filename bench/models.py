@@ -15,9 +15,9 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from whole_models import milliseconds, relative_difference, require_agreement, start
 
 import regard.transformers
+from whole_models import milliseconds, relative_difference, require_agreement, start
 
 LLAMA = {
     "vocab_size": 128256,

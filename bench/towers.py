@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from transformers import Qwen3VLVisionModel
 from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl
-from whole_models import milliseconds, relative_difference, require_agreement, start
 
 import regard.transformers
+from whole_models import milliseconds, relative_difference, require_agreement, start
 
 
 @dataclass(frozen=True)
