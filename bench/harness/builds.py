@@ -104,11 +104,12 @@ class Builds:
         ):
             for build in (outer, inner, inner, outer):
                 times[build].append(build.ask("sample"))
-            duel.ratios.append(sum(times[self._this][-2:]) / sum(times[self._other][-2:]))
             outer, inner = inner, outer
-        this, other = map(statistics.median, times.values())
-        return dataclasses.replace(
-            duel,
-            this=dataclasses.replace(duel.this, microseconds=this),
-            other=dataclasses.replace(duel.other, microseconds=other),
-        )
+            this, other = times[self._this], times[self._other]
+            duel = dataclasses.replace(
+                duel,
+                this=dataclasses.replace(duel.this, microseconds=statistics.median(this)),
+                other=dataclasses.replace(duel.other, microseconds=statistics.median(other)),
+                ratios=[*duel.ratios, sum(this[-2:]) / sum(other[-2:])],
+            )
+        return duel

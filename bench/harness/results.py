@@ -12,6 +12,8 @@ PEERS = UNPAGED_PEERS + PAGED_PEERS
 
 AUTO = "auto"  # In place of a backend's name: the one that Regard chooses.
 ALLOWED_SLOWDOWN = 1.02
+# One build in two processes differs by about this much on an H100, however long it is timed.
+PROCESS_MICROSECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -70,11 +72,12 @@ class Duel:
 
     @property
     def noise(self) -> float | None:
-        """Half the width of the median's 95% confidence interval, from the quartiles."""
+        """Half of the median's 95% confidence interval, and what the process may add."""
         if not self.ratios:
             return None
         lower, _, upper = statistics.quantiles(self.ratios, n=4)
-        return 1.82 * (upper - lower) / math.sqrt(len(self.ratios))  # 1.96 × 1.253 / 1.349
+        interval = 1.82 * (upper - lower) / math.sqrt(len(self.ratios))  # If they are normal.
+        return interval + PROCESS_MICROSECONDS / self.other.microseconds
 
     @property
     def is_slower(self) -> bool:
