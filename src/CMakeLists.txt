@@ -60,6 +60,8 @@ if(REGARD_WITH_CUDA)
     platform/cuda/merge.cu
     platform/cuda/platform.cpp
     platform/cuda/rotary.cu
+    platform/cuda/sampler.cpp
+    platform/cuda/weights.cu
     platform/cuda/write_kv.cu
   )
   target_sources(regard PRIVATE gpu/host/context.cpp gpu/host/fence.cpp)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from typing import TYPE_CHECKING
 
 import torch
@@ -26,7 +27,7 @@ class Case:
         self._random = torch.Generator(device).manual_seed(seed)
         self.dtype: torch.dtype = getattr(torch, row.dtype)
         self.value_size = row.value_size or row.head_size
-        self.scale = row.head_size**-0.5
+        self.scale = 1 / math.sqrt(row.head_size)
         self.causal = row.type == "decoder"
         self.uniform = len(row.seqs) == 1
 
@@ -113,7 +114,7 @@ class Case:
     def _block_table(self, size: int) -> Tensor:
         """Blocks in random order. Sequence i has the prefix of sequence i % groups."""
         groups, prefix = self.row.shared_prefix or (self.batch, 0)
-        width = max(-(-self.max_k // size), (self.row.planned_context or 0) // size)
+        width = max(-(-self.max_k // size), self.row.planned_context // size)
         owned = torch.arange(width, device=self.device) * size < self.seq_lens[:, None]
         owned[groups:, : prefix // size] = False
         table = torch.zeros(owned.shape, dtype=torch.int32, device=self.device)

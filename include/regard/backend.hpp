@@ -37,6 +37,9 @@ class Plan {
   /// How the backend will go about it, in a few words: its tiles, or its instruction set.
   virtual std::string describe() const { return {}; }
 
+  /// Whether `measure` may capture its runs in a CUDA graph that no framework knows of.
+  virtual bool capturable() const { return true; }
+
   const Request& request() const { return request_; }
   const Selection& selection() const { return *selection_; }
 

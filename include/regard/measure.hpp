@@ -5,6 +5,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "regard/config.hpp"
@@ -21,7 +22,18 @@ struct SequenceGroup {
   std::int64_t key_length = query_length;
 };
 
-/// A ragged batch of unit-normal values.
+/// A `mask` of a kind that models have. docs/cli.md describes each.
+enum class MaskKind : std::uint8_t { bias, key_gap, segments, tree, blocks };
+
+MaskKind parse_mask_kind(std::string_view name);
+
+/// Sequence i begins with the blocks of sequence i % `groups`, as far as `tokens` fill them.
+struct SharedPrefix {
+  std::int64_t groups = 1;
+  std::int64_t tokens = 0;
+};
+
+/// A batch of unit-normal values. It is ragged, or dense if it has a mask and is not paged.
 struct Workload {
   std::vector<SequenceGroup> sequences{};
   AttnType attn_type = AttnType::encoder;
@@ -41,13 +53,22 @@ struct Workload {
   bool has_sink = false;
   bool has_alibi = false;
   bool vision = false;
+  bool batch_invariant = false;
+  std::optional<MaskKind> mask{};
+  std::optional<SharedPrefix> shared_prefix{};
+  /// An engine's bounds: the block table has the blocks that this many tokens fill, or the longest
+  /// sequence's if they are more, and `max_seqlen_k` is all that the table addresses.
+  std::optional<std::int64_t> context{};
 };
+
+/// Throws `InvalidArgument` or `InvalidType` if the fields do not describe a call.
+void check_workload(const Workload& workload);
 
 /// One backend's result.
 struct Measurement {
   std::string backend{};
   std::string description{};  // `Plan::describe`
-  double seconds = 0;         // Of one run of a plan made ahead.
+  double seconds = 0;         // That a run of a plan made ahead adds: `Platform::sampler`.
   double operations = 0;      // In that run: less than the workload's if only a part was run.
   double error = 0;           // |out - reference| / |reference| over the checked rows.
   int checked_rows = 0;       // A row is one head of one query.

@@ -23,6 +23,16 @@ using Buffer = std::unique_ptr<void, std::function<void(void*)>>;
 
 enum class Direction : std::uint8_t { to_device, to_host };
 
+/// The attention call that each layer of a model makes.
+struct LayerCall {
+  std::function<void(int layer, Stream stream)> run{};
+  double rough_seconds = 0;  // Of one run, from `Platform::time`.
+  bool capturable = true;    // `Plan::capturable`
+};
+
+/// Each call takes a sample: the mean seconds of several runs.
+using Sampler = std::function<double()>;
+
 class Platform {
  public:
   virtual ~Platform() = default;
@@ -50,6 +60,10 @@ class Platform {
   virtual void write_kv(const CacheWrite& write, Stream stream) const = 0;
   virtual void merge(const Merge& merge, Stream stream) const = 0;
   virtual void rotary(const Rotation& rotation, Stream stream) const = 0;
+
+  /// Samples the time that `call` adds to a layer. By default its runs follow each other directly;
+  /// a GPU reads a layer's weights between them.
+  virtual Sampler sampler(const LayerCall& call) const;
 };
 
 /// "cpu", "cuda", "cuda:N", a described GPU such as "cuda:sm100", or a plugin's "name" or

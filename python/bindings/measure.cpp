@@ -1,10 +1,11 @@
 // `measure` and `Tuner`, behind `regard bench` and `regard tune`.
 #include "regard/measure.hpp"
 
-#include <nanobind/stl/array.h>
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+
+#include <array>
+#include <optional>
 
 #include "bindings.hpp"
 #include "regard/tune.hpp"
@@ -15,26 +16,69 @@ namespace {
 
 using namespace nb::literals;
 
-/// From a `regard._workloads.Workload`.
-Workload to_workload(nb::handle row, nb::handle dtype) {
-  Workload workload{
-      .attn_type = parse_attn_type(nb::cast<std::string>(row.attr("type"))),
-      .dtype = to_dtype("dtype", dtype),
-      .num_heads = nb::cast<int>(row.attr("heads")),
-      .num_kv_heads = nb::cast<int>(row.attr("kv_heads")),
-      .head_size = nb::cast<int>(row.attr("head_size")),
-      .window = to_window("window", row.attr("window")),
-      .block_size = nb::cast<std::optional<int>>(row.attr("block_size")),
-      .fused_qkv = nb::cast<bool>(row.attr("fused_qkv")),
-      .use_mla = nb::cast<bool>(row.attr("mla")),
-      .vision = nb::cast<bool>(row.attr("vision")),
-  };
-  workload.value_size =
-      nb::cast<std::optional<int>>(row.attr("value_size")).value_or(workload.head_size);
-  for (const nb::handle group : row.attr("seqs")) {
-    const auto [count, queries, keys] = nb::cast<std::array<std::int64_t, 3>>(group);
-    workload.sequences.push_back({count, queries, keys});
+/// A list of `kCount` integers.
+template <std::size_t kCount>
+std::array<std::int64_t, kCount> to_integers(std::string_view name, nb::handle value,
+                                             std::string_view expected) {
+  if (!is_list(value) || nb::len(value) != kCount) wrong_type(name, value, expected);
+  std::array<std::int64_t, kCount> numbers{};
+  for (std::size_t index = 0; index < kCount; ++index)
+    numbers[index] = to_integer(name, value[index]);
+  return numbers;
+}
+
+std::vector<SequenceGroup> to_sequences(std::string_view name, nb::handle value) {
+  if (!is_list(value)) wrong_type(name, value, "a list");
+  std::vector<SequenceGroup> groups;
+  for (const nb::handle group : value) {
+    const auto [count, queries, keys] =
+        to_integers<3>("an entry of seqs", group, "[count, query length, key length]");
+    groups.push_back({count, queries, keys});
   }
+  return groups;
+}
+
+SharedPrefix to_prefix(std::string_view name, nb::handle value) {
+  const auto [groups, tokens] = to_integers<2>(name, value, "[groups, tokens]");
+  return {groups, tokens};
+}
+
+MaskKind to_mask_kind(std::string_view name, nb::handle value) {
+  return parse_mask_kind(to_text(name, value));
+}
+
+/// From a `regard._workloads.Workload`, whose fields may hold whatever a file did.
+Workload to_workload(nb::handle row, nb::handle dtype) {
+  const auto field = [&](const char* name, auto convert) { return convert(name, row.attr(name)); };
+  const auto optional = [&](const char* name, auto convert) {
+    return row.attr(name).is_none() ? std::nullopt : std::optional(field(name, convert));
+  };
+  const DType queries = to_dtype("dtype", dtype);
+  const int head_size = field("head_size", to_int);
+  Workload workload{
+      .sequences = field("seqs", to_sequences),
+      .attn_type = parse_attn_type(to_text("type", row.attr("type"))),
+      .dtype = queries,
+      .kv_cache_dtype = field("fp8", to_flag) ? DType::float8_e4m3 : queries,
+      .num_heads = field("heads", to_int),
+      .num_kv_heads = field("kv_heads", to_int),
+      .head_size = head_size,
+      .value_size = optional("value_size", to_int).value_or(head_size),
+      .window = field("window", to_window),
+      .softcap = optional("softcap", to_real),
+      .top_k = optional("top_k", to_integer),
+      .block_size = optional("block_size", to_int),
+      .fused_qkv = field("fused_qkv", to_flag),
+      .use_mla = field("mla", to_flag),
+      .has_sink = field("sinks", to_flag),
+      .has_alibi = field("alibi", to_flag),
+      .vision = field("vision", to_flag),
+      .batch_invariant = field("batch_invariant", to_flag),
+      .mask = optional("mask", to_mask_kind),
+      .shared_prefix = optional("shared_prefix", to_prefix),
+      .context = optional("context", to_integer),
+  };
+  if (workload.block_size) workload.context = field("planned_context", to_integer);
   return workload;
 }
 
@@ -89,6 +133,9 @@ void bind_measure(nb::module_& module) {
   using nb::arg;
   module.def("measure", measure_workload, arg("workload"), arg("dtype"), arg("platform"),
              arg("max_seconds"));
+  module.def(
+      "check_workload", [](nb::handle row) { check_workload(to_workload(row, row.attr("dtype"))); },
+      arg("workload"));
   nb::class_<Tuner>(module, "Tuner")
       .def(
           "__init__",

@@ -93,6 +93,9 @@ class PythonPlan final : public Plan {
  public:
   PythonPlan(const Request& request, nb::handle run) : Plan(request), run_(run) {}
 
+  /// It allocates through PyTorch, which would give a graph's memory to others.
+  bool capturable() const override { return false; }
+
  private:
   void launch(const Tensors& tensors, const Execution& execution) const override {
     const auto [q, k, v, out, lse] = callers_tensors(tensors, request().batch);

@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from regard._reports import Selection
 
+DTYPES = ("bfloat16", "float16", "float32")
+
 # An engine captures the graph of a decoding step once, for the longest context that it serves.
 ENGINE_CONTEXT = 32768
 MOST_QUERIES_IN_A_STEP = 16
@@ -55,12 +57,12 @@ class Workload:
     batch_invariant: bool = False
 
     @property
-    def planned_context(self) -> int | None:
-        """The tokens that the block table is sized for: by default, an engine's if it decodes."""
+    def planned_context(self) -> int:
+        """The least tokens that a block table is sized for: by default, an engine's in a step."""
+        if self.context is not None:
+            return self.context
         is_step = all(queries <= MOST_QUERIES_IN_A_STEP for _, queries, _ in self.seqs)
-        if self.context is None and self.block_size is not None and is_step:
-            return ENGINE_CONTEXT
-        return self.context
+        return ENGINE_CONTEXT if is_step else 0
 
 
 @dataclass(frozen=True)

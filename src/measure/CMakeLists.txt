@@ -1,1 +1,1 @@
-target_sources(regard PRIVATE accuracy.cpp inputs.cpp measure.cpp tune.cpp workload.cpp)
+target_sources(regard PRIVATE accuracy.cpp inputs.cpp masks.cpp measure.cpp tune.cpp workload.cpp)

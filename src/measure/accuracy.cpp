@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <random>
 #include <span>
 
@@ -24,6 +25,15 @@ void append_row(std::vector<double>& values, const TensorView& array, const std:
   }
 }
 
+/// What a mask adds to a score. It broadcasts along its axes of one entry.
+double mask_entry(const TensorView& mask, std::int64_t sequence, std::int64_t head,
+                  std::int64_t query, std::int64_t key) {
+  const std::byte* entry =
+      mask.at(sequence % mask.shape[0], head % mask.shape[1], query % mask.shape[2], key);
+  if (mask.dtype != DType::boolean) return load_real(entry, mask.dtype);
+  return *entry == std::byte{0} ? -std::numeric_limits<double>::infinity() : 0;
+}
+
 /// One query against a float64 copy of the keys that it sees.
 std::vector<double> reference_row(const InputLayout& layout, const Arguments& host,
                                   std::int64_t token, std::int64_t head) {
@@ -32,7 +42,8 @@ std::vector<double> reference_row(const InputLayout& layout, const Arguments& ho
   const std::span starts(static_cast<const std::int32_t*>(options.cu_seqlens_q.data),
                          layout.sequences().size());
   const std::int64_t sequence = std::ranges::upper_bound(starts, token) - starts.begin() - 1;
-  const SeenKeys seen = seen_keys(workload, layout.sequences()[sequence], token - starts[sequence]);
+  const std::int64_t query = token - starts[sequence];
+  const SeenKeys seen = seen_keys(workload, layout.sequences()[sequence], query);
 
   const std::int64_t kv_head = head / (workload.num_heads / workload.num_kv_heads);
   const auto row_of = [&](const TensorView& cache, std::int64_t key) {
@@ -40,8 +51,7 @@ std::vector<double> reference_row(const InputLayout& layout, const Arguments& ho
       const std::int64_t block = index_at(options.block_table, sequence, key / cache.shape[1]);
       return cache.at(block, key % cache.shape[1], kv_head);
     }
-    const TensorView& offsets = options.cu_seqlens_k ? options.cu_seqlens_k : options.cu_seqlens_q;
-    return cache.at(index_at(offsets, sequence) + key, kv_head);
+    return cache.at(index_at(options.cu_seqlens_k, sequence) + key, kv_head);
   };
   std::vector<double> q;
   std::vector<double> k;
@@ -55,6 +65,7 @@ std::vector<double> reference_row(const InputLayout& layout, const Arguments& ho
     append_row(k, tensors.k, row_of(tensors.k, seen[pick]));
     append_row(v, tensors.v, row_of(tensors.v, seen[pick]));
     bias.push_back(-slope * static_cast<double>(std::abs(seen.position - seen[pick])));
+    if (options.mask) bias.back() += mask_entry(options.mask, sequence, head, query, seen[pick]);
   }
 
   std::vector<double> out(workload.value_size);
@@ -93,7 +104,8 @@ Accuracy sample_accuracy(const InputLayout& layout, const Arguments& host) {
   const TensorView& out = host.tensors.out;
   const std::int64_t all_rows = out.shape[0] * workload.num_heads;
   const std::int64_t row_elements =
-      host.options.max_seqlen_k.value_or(1) * (workload.head_size + workload.value_size);
+      std::ranges::max(workload.sequences, {}, &SequenceGroup::key_length).key_length *
+      (workload.head_size + workload.value_size);
   const std::int64_t rows =
       std::min(std::clamp(kElementBudget / row_elements, kFewestRows, kMostRows), all_rows);
 

@@ -9,6 +9,7 @@
 
 #include "core/integers.hpp"
 #include "core/scalar.hpp"
+#include "measure/masks.hpp"
 #include "measure/workload.hpp"
 
 namespace regard::measuring {
@@ -67,8 +68,10 @@ InputLayout::InputLayout(const Workload& workload) : workload_(workload) {
     most_keys = std::max(most_keys, key_length);
   }
 
-  auto& [tensors, options] = offsets_;
   const std::int64_t batch = std::ssize(sequences_);
+  for (std::int64_t index = 0; index < batch; ++index) blocks -= shared_blocks(index);
+
+  auto& [tensors, options] = offsets_;
   options = {.cu_seqlens_q = reserve(DType::int32, {batch + 1}),
              .attn_type = workload.attn_type,
              .causal = workload.causal,
@@ -76,17 +79,25 @@ InputLayout::InputLayout(const Workload& workload) : workload_(workload) {
              .softcap = workload.softcap,
              .max_seqlen_q = most_queries,
              .max_seqlen_k = most_keys,
-             .vision = workload.vision};
+             .vision = workload.vision,
+             .batch_invariant = workload.batch_invariant};
   if (workload.block_size) {
     options.seq_lens = reserve(DType::int32, {batch});
-    options.block_table =
-        reserve(DType::int32, {batch, divide_up<std::int64_t>(most_keys, block_size)});
-  } else if (!workload.fused_qkv) {
+    const std::int64_t width =
+        std::max(divide_up(most_keys, block_size), workload.context.value_or(0) / block_size);
+    options.block_table = reserve(DType::int32, {batch, width});
+    if (workload.context) options.max_seqlen_k = width * block_size;
+  } else {
     options.cu_seqlens_k = reserve(DType::int32, {batch + 1});
   }
   if (workload.has_alibi) options.alibi_slopes = reserve(DType::float32, {workload.num_heads});
   if (workload.has_sink) options.sinks = reserve(DType::float32, {workload.num_heads});
   if (workload.top_k) options.indices = reserve(DType::int32, {queries, *workload.top_k});
+  if (workload.mask) {
+    const auto [sequences, heads, rows, columns] = mask_shape(workload);
+    options.mask = reserve(workload.mask == MaskKind::bias ? workload.dtype : DType::boolean,
+                           {sequences, heads, rows, columns});
+  }
 
   const auto reserve_cache = [&](int size) {
     return workload.block_size
@@ -135,9 +146,10 @@ void InputLayout::reserve_fused(std::int64_t tokens) {
 Arguments InputLayout::at(void* base, Device device) const {
   Arguments arguments = offsets_;
   auto& [tensors, options] = arguments;
-  for (TensorView* view : {&tensors.q, &tensors.k, &tensors.v, &tensors.out, &options.cu_seqlens_q,
-                           &options.cu_seqlens_k, &options.seq_lens, &options.block_table,
-                           &options.alibi_slopes, &options.sinks, &options.indices}) {
+  for (TensorView* view :
+       {&tensors.q, &tensors.k, &tensors.v, &tensors.out, &options.cu_seqlens_q,
+        &options.cu_seqlens_k, &options.seq_lens, &options.block_table, &options.alibi_slopes,
+        &options.sinks, &options.indices, &options.mask}) {
     if (!*view) continue;
     view->data = shifted(view->data, reinterpret_cast<std::uintptr_t>(base));
     view->device = device;
@@ -145,11 +157,32 @@ Arguments InputLayout::at(void* base, Device device) const {
   return arguments;
 }
 
+Arguments InputLayout::call_at(void* base, Device device) const {
+  Arguments arguments = at(base, device);
+  if (!workload_.mask || workload_.block_size) return arguments;
+  auto& [tensors, options] = arguments;
+  const std::int64_t batch = std::ssize(sequences_);
+  for (TensorView* view : {&tensors.q, &tensors.k, &tensors.v, &tensors.out}) {
+    const std::int64_t tokens = view->shape[0] / batch;
+    view->rank = 4;
+    view->shape = {batch, tokens, view->shape[1], view->shape[2]};
+    view->strides = {tokens * view->strides[0], view->strides[0], view->strides[1], 1};
+  }
+  options.cu_seqlens_q = options.cu_seqlens_k = {};
+  return arguments;
+}
+
 void InputLayout::fill(void* host_base) const {
   constexpr int kNanByte = 0xff;  // In every float dtype.
   const auto [tensors, options] = at(host_base, {});
   std::memset(host_base, 0, tensors.q.at(0) - static_cast<std::byte*>(host_base));
-  fill_indices(options);
+  fill_lengths(options);
+  if (options.block_table) fill_block_table(options.block_table);
+  if (workload_.mask == MaskKind::bias) {
+    fill_normal(options.mask.at(0), options.mask.at(1), options.mask.dtype);
+  } else if (workload_.mask) {
+    mark_visible(options.mask, *workload_.mask, sequences_.front());
+  }
   if (options.indices) fill_sparse_indices(options.indices);
   for (int head = 0; head < workload_.num_heads; ++head) {
     const double share = (head + 1.0) / workload_.num_heads;
@@ -165,10 +198,13 @@ void InputLayout::fill(void* host_base) const {
   std::memset(tensors.out.data, kNanByte, tensors.out.elements() * size_of(workload_.dtype));
 }
 
-void InputLayout::fill_indices(const Options& options) const {
-  std::vector<std::int32_t> free_blocks(options.block_table ? offsets_.tensors.k.shape[0] : 0);
-  std::iota(free_blocks.begin(), free_blocks.end(), 0);
-  std::ranges::shuffle(free_blocks, std::mt19937_64(kSeed));
+/// The leading blocks that it takes from an earlier sequence.
+std::int64_t InputLayout::shared_blocks(std::int64_t sequence) const {
+  const auto [groups, tokens] = workload_.shared_prefix.value_or(SharedPrefix{});
+  return sequence < groups ? 0 : tokens / workload_.block_size.value_or(1);
+}
+
+void InputLayout::fill_lengths(const Options& options) const {
   std::int64_t queries = 0;
   std::int64_t keys = 0;
   for (std::int64_t index = 0; index < std::ssize(sequences_); ++index) {
@@ -177,11 +213,24 @@ void InputLayout::fill_indices(const Options& options) const {
     keys += sequence.key_length;
     store_index(options.cu_seqlens_q.at(index + 1), queries);
     if (options.cu_seqlens_k) store_index(options.cu_seqlens_k.at(index + 1), keys);
-    if (!workload_.block_size) continue;
-    store_index(options.seq_lens.at(index), sequence.key_length);
-    const std::int64_t blocks = divide_up<std::int64_t>(sequence.key_length, *workload_.block_size);
-    for (std::int64_t block = 0; block < blocks; ++block) {
-      store_index(options.block_table.at(index, block), free_blocks.back());
+    if (options.seq_lens) store_index(options.seq_lens.at(index), sequence.key_length);
+  }
+}
+
+void InputLayout::fill_block_table(const TensorView& table) const {
+  const TensorView& cache = offsets_.tensors.k;
+  std::vector<std::int32_t> free_blocks(cache.shape[0]);
+  std::iota(free_blocks.begin(), free_blocks.end(), 0);
+  std::ranges::shuffle(free_blocks, std::mt19937_64(kSeed));
+  const std::int64_t groups = workload_.shared_prefix.value_or(SharedPrefix{}).groups;
+  for (std::int64_t index = 0; index < std::ssize(sequences_); ++index) {
+    const std::int64_t shared = shared_blocks(index);
+    const std::int64_t blocks = divide_up(sequences_[index].key_length, cache.shape[1]);
+    for (std::int64_t block = 0; block < shared; ++block) {
+      store_index(table.at(index, block), index_at(table, index % groups, block));
+    }
+    for (std::int64_t block = shared; block < blocks; ++block) {
+      store_index(table.at(index, block), free_blocks.back());
       free_blocks.pop_back();
     }
   }
@@ -201,7 +250,7 @@ void InputLayout::fill_sparse_indices(const TensorView& indices) const {
 
 Config config_of(const Workload& workload) {
   // No array is read, so an aligned address stands in for memory not yet allocated.
-  const auto [tensors, options] = InputLayout(workload).at(shifted(nullptr, kAlignment), {});
+  const auto [tensors, options] = InputLayout(workload).call_at(shifted(nullptr, kAlignment), {});
   return make_request(tensors, options).config;
 }
 

@@ -23,8 +23,11 @@ class InputLayout {
   const std::vector<SequenceGroup>& sequences() const { return sequences_; }  // One entry each.
   std::size_t bytes() const { return bytes_; }
 
-  /// The call's arguments, for a block at `base`. Reads no memory.
+  /// The arrays of a block at `base`, with q and `out` ragged. Reads no memory.
   Arguments at(void* base, Device device) const;
+
+  /// The same in the form that the call takes them, which may be dense.
+  Arguments call_at(void* base, Device device) const;
 
   /// Writes indices, unit-normal inputs, and NaN in `out` so that a row left unwritten shows.
   void fill(void* host_base) const;
@@ -33,7 +36,9 @@ class InputLayout {
   /// Its address is an offset into the block.
   TensorView reserve(DType dtype, std::initializer_list<std::int64_t> shape);
   void reserve_fused(std::int64_t tokens);
-  void fill_indices(const Options& options) const;
+  std::int64_t shared_blocks(std::int64_t sequence) const;
+  void fill_lengths(const Options& options) const;
+  void fill_block_table(const TensorView& table) const;
   void fill_sparse_indices(const TensorView& indices) const;
 
   Workload workload_;

@@ -1,6 +1,8 @@
 #include "regard/measure.hpp"
 
 #include <algorithm>
+#include <chrono>
+#include <functional>
 #include <memory>
 #include <utility>
 
@@ -15,44 +17,53 @@ namespace {
 
 constexpr double kFirstOperations = 2e7;  // Milliseconds on the slowest backend.
 constexpr double kMostGrowth = 16;        // From one part to the next.
-constexpr double kSampleSeconds = 5e-3;   // A timed sample holds this much work, to hide its start.
-constexpr double kMostRunsInSample = 500;
 constexpr double kTimingSeconds = 0.5;
 constexpr std::size_t kMostSamples = 15;
+// Each layer of a model has its own arrays, so on a GPU the runs take turns on copies of small
+// ones.
+constexpr std::size_t kBytesInTurn = 200'000'000;
+constexpr std::size_t kMostCopies = 4;
 
 /// A workload on a device, planned for one backend.
 class Rig {
  public:
-  Rig(const Workload& workload, const Platform& device, const std::string& backend)
-      : device_(device), layout_(workload), host_(platform(Device{}).allocate(layout_.bytes())) {
+  Rig(const Workload& workload, const Platform& device, std::string backend)
+      : device_(device), backend_(std::move(backend)), layout_(workload) {
+    Buffer memory = allocate_copy();  // First, so that a workload that is too large fails at once.
+    host_ = platform(Device{}).allocate(layout_.bytes());
     layout_.fill(host_.get());
-    if (device.info().device.type != DeviceType::cpu) {
-      copy_ = device.allocate(layout_.bytes());
-      device.copy(Direction::to_device, copy_.get(), host_.get(), layout_.bytes(), nullptr);
-    }
-    arguments_ = layout_.at(copy_ ? copy_.get() : host_.get(), device.info().device);
-    arguments_.options.backend = backend;
-    arguments_.options.vision = false;  // It only steers selection, and gives names other meanings.
-    plan_ = plan(arguments_.tensors, arguments_.options);
-    if (plan_->workspace_bytes() != 0) workspace_ = device.allocate(plan_->workspace_bytes());
+    add_layer(std::move(memory));
   }
 
-  std::string description() const { return plan_->describe(); }
+  std::string description() const { return layers_.front().plan->describe(); }
 
-  /// The mean of `runs` runs, queued one after another.
-  double seconds(int runs = 1) const {
-    const double total = device_.time([&](Stream stream) {
-      for (int run = 0; run < runs; ++run) {
-        plan_->run(arguments_.tensors, {stream, workspace_.get(), plan_->workspace_bytes()});
-      }
-    });
-    return total / runs;
+  /// Of one run by itself.
+  double seconds() const {
+    return device_.time([&](Stream stream) { run(0, stream); });
+  }
+
+  /// `rough` is the time of a run already made. If that was long, warming up was little of it.
+  double median_seconds(double rough) {
+    if (rough >= kTimingSeconds) return rough;
+    while (device_.info().device.type == DeviceType::cuda && layers_.size() < kMostCopies &&
+           layers_.size() * layout_.bytes() < kBytesInTurn) {
+      add_layer(allocate_copy());
+      device_.time([&](Stream stream) { run(layers_.size() - 1, stream); });
+    }
+    const Sampler sample = device_.sampler({.run = std::bind_front(&Rig::run, this),
+                                            .rough_seconds = rough,
+                                            .capturable = layers_.front().plan->capturable()});
+    const auto end = Clock::now() + std::chrono::duration<double>(kTimingSeconds);
+    std::vector<double> samples{sample()};
+    while (samples.size() < kMostSamples && Clock::now() < end) samples.push_back(sample());
+    std::ranges::sort(samples);
+    return samples[(samples.size() - 1) / 2];
   }
 
   Accuracy accuracy() const {
     const Arguments host = layout_.at(host_.get(), {});
-    const TensorView& out = arguments_.tensors.out;
-    if (copy_) {
+    if (const Layer& first = layers_.front(); first.memory) {
+      const TensorView& out = first.tensors.out;
       device_.copy(Direction::to_host, host.tensors.out.data, out.data,
                    out.elements() * size_of(out.dtype), nullptr);
     }
@@ -60,27 +71,46 @@ class Rig {
   }
 
  private:
+  using Clock = std::chrono::steady_clock;
+
+  struct Layer {
+    Buffer memory{};  // None on the CPU, which uses the host's block.
+    Tensors tensors{};
+    std::unique_ptr<Plan> plan{};
+    Buffer workspace{};
+  };
+
+  Buffer allocate_copy() const {
+    return device_.info().device.type == DeviceType::cpu ? Buffer{}
+                                                         : device_.allocate(layout_.bytes());
+  }
+
+  void add_layer(Buffer memory) {
+    if (memory) {
+      device_.copy(Direction::to_device, memory.get(), host_.get(), layout_.bytes(), nullptr);
+    }
+    auto [tensors, options] =
+        layout_.call_at(memory ? memory.get() : host_.get(), device_.info().device);
+    options.backend = backend_;
+    options.vision = false;  // It only steers selection, and gives names other meanings.
+    Layer layer{std::move(memory), tensors, plan(tensors, options)};
+    if (const std::size_t bytes = layer.plan->workspace_bytes(); bytes != 0) {
+      layer.workspace = device_.allocate(bytes);
+    }
+    layers_.push_back(std::move(layer));
+  }
+
+  void run(std::size_t turn, Stream stream) const {
+    const Layer& layer = layers_[turn % layers_.size()];
+    layer.plan->run(layer.tensors, {stream, layer.workspace.get(), layer.plan->workspace_bytes()});
+  }
+
   const Platform& device_;
+  std::string backend_;
   InputLayout layout_;
   Buffer host_;
-  Buffer copy_;
-  Buffer workspace_;
-  Arguments arguments_;
-  std::unique_ptr<Plan> plan_;
+  std::vector<Layer> layers_;
 };
-
-/// `first` is the time of a run already made. If that was long, warming up was little of it.
-double median_seconds(const Rig& rig, double first) {
-  if (first >= kTimingSeconds) return first;
-  const int runs = static_cast<int>(std::clamp(kSampleSeconds / first, 1.0, kMostRunsInSample));
-  std::vector<double> samples;
-  for (double spent = 0; spent < kTimingSeconds && samples.size() < kMostSamples;) {
-    samples.push_back(rig.seconds(runs));
-    spent += samples.back() * runs;
-  }
-  std::ranges::sort(samples);
-  return samples[(samples.size() - 1) / 2];
-}
 
 /// Nothing is assumed of a backend's speed: the part grows for as long as its runs are quick.
 Measurement measure_backend(const Workload& workload, const Platform& device,
@@ -90,7 +120,7 @@ Measurement measure_backend(const Workload& workload, const Platform& device,
   while (true) {
     const Workload part = leading_part(workload, budget);
     const double done = operations(part);
-    const Rig rig(part, device, backend);
+    Rig rig(part, device, backend);
     double seconds = rig.seconds();
     // A short run may be mostly start-up: loading a kernel, waking threads, touching pages.
     if (budget == kFirstOperations || seconds < kTimingSeconds) seconds = rig.seconds();
@@ -99,7 +129,7 @@ Measurement measure_backend(const Workload& workload, const Platform& device,
       budget = done * growth;
       continue;
     }
-    seconds = median_seconds(rig, seconds);
+    seconds = rig.median_seconds(seconds);
     const auto [error, rows] = rig.accuracy();
     return {.backend = backend,
             .description = rig.description(),
@@ -111,13 +141,30 @@ Measurement measure_backend(const Workload& workload, const Platform& device,
   }
 }
 
+/// A block mask cannot be put to attention, and a full mask in its place would be another workload.
+[[noreturn]] void refuse_block_mask(const Workload& workload, const Platform& platform) {
+  Workload unmasked = workload;
+  unmasked.mask.reset();
+  Selection selection{.config = config_of(unmasked), .platform = platform.name()};
+  for (const std::string& backend : platform.candidates(selection.config)) {
+    selection.rejected.push_back({backend, {{"mask", "it takes no block mask"}}});
+  }
+  throw Unsupported(selection);
+}
+
 }  // namespace
 }  // namespace measuring
+
+void check_workload(const Workload& workload) {
+  measuring::check(workload);
+  measuring::config_of(workload);
+}
 
 Comparison measure(const Workload& workload, const Platform& platform,
                    const MeasureOptions& options) {
   measuring::check(workload);
   measuring::check(platform, options);
+  if (workload.mask == MaskKind::blocks) measuring::refuse_block_mask(workload, platform);
   Comparison comparison{
       .selection = *select(measuring::config_of(workload), platform, options.select),
       .operations = measuring::operations(workload),

@@ -4,13 +4,17 @@
 #include <cmath>
 
 #include "core/text.hpp"
+#include "measure/masks.hpp"
 
 namespace regard::measuring {
 namespace {
 
 double query_operations(const Workload& workload, const SequenceGroup& group, std::int64_t index) {
-  const auto keys = static_cast<double>(seen_keys(workload, group, index).count);
-  return 2 * keys * workload.num_heads * (workload.head_size + workload.value_size);
+  const SeenKeys seen = seen_keys(workload, group, index);
+  const std::int64_t keys =
+      workload.mask ? count_unmasked(*workload.mask, group, index, seen.range) : seen.count;
+  return 2 * static_cast<double>(keys) * workload.num_heads *
+         (workload.head_size + workload.value_size);
 }
 
 double sequence_operations(const Workload& workload, const SequenceGroup& group) {
@@ -19,6 +23,32 @@ double sequence_operations(const Workload& workload, const SequenceGroup& group)
     sum += query_operations(workload, group, index);
   }
   return sum;
+}
+
+void check_mask(const Workload& workload, MaskKind kind) {
+  if (workload.sequences.size() > 1) {
+    fail("mask is set, which needs sequences of equal lengths, given as one group");
+  }
+  if (workload.top_k) fail("mask and top_k are both set; give one");
+  const auto& [count, queries, keys] = workload.sequences.front();
+  if (queries > keys && (kind == MaskKind::segments || kind == MaskKind::tree)) {
+    fail("mask is ", name_of(kind), ", whose queries are its last keys, but a sequence has ",
+         queries, " queries and ", keys, " keys");
+  }
+}
+
+void check_prefix(const Workload& workload, SharedPrefix prefix, std::int64_t batch) {
+  if (!workload.block_size) fail("shared_prefix is set, which needs a block_size");
+  if (prefix.groups < 1 || prefix.groups >= batch) {
+    fail("shared_prefix has ", prefix.groups,
+         " groups; it must have at least 1, and fewer than the ", batch, " sequences");
+  }
+  const std::int64_t shortest =
+      std::ranges::min(workload.sequences, {}, &SequenceGroup::key_length).key_length;
+  if (prefix.tokens < *workload.block_size || prefix.tokens > shortest) {
+    fail("shared_prefix has ", prefix.tokens, " tokens; it must fill a block, of ",
+         *workload.block_size, ", and fit in the shortest sequence, of ", shortest);
+  }
 }
 
 }  // namespace
@@ -45,15 +75,24 @@ void check(const Workload& workload) {
   if (tokens > kMaxTokens) {
     fail("sequences holds ", tokens, " tokens; the limit is ", kMaxTokens);
   }
+  std::int64_t batch = 0;
+  for (const SequenceGroup& group : workload.sequences) batch += group.count;
+  if (batch > kMaxSequences) fail("the batch is ", batch, "; the limit is ", kMaxSequences);
   if (workload.fused_qkv && workload.block_size) fail("fused_qkv is set, but the keys are paged");
   if (workload.fused_qkv && workload.kv_cache_dtype != workload.dtype) {
     fail("fused_qkv is set, but kv_cache_dtype is ", workload.kv_cache_dtype);
   }
-  if (workload.top_k && *workload.top_k < 1) {
-    fail("top_k is ", *workload.top_k, "; it must be at least 1");
+  if (workload.top_k && (*workload.top_k < 1 || *workload.top_k > kMaxListLength)) {
+    fail("top_k is ", *workload.top_k, "; it must be at least 1 and at most ", kMaxListLength);
   }
   if (workload.use_mla && (!workload.block_size || workload.value_size >= workload.head_size)) {
     fail("use_mla is set, which needs a block_size and a value_size under head_size");
+  }
+  if (workload.mask) check_mask(workload, *workload.mask);
+  if (workload.shared_prefix) check_prefix(workload, *workload.shared_prefix, batch);
+  if (workload.context && !workload.block_size) fail("context is set, which needs a block_size");
+  if (workload.context && (*workload.context < 0 || *workload.context > kMaxTokens)) {
+    fail("context is ", *workload.context, "; it must be from 0 to ", kMaxTokens);
   }
 }
 
@@ -100,6 +139,7 @@ Workload leading_part(const Workload& workload, double budget) {
       budget -= whole * each;
     }
     if (whole == static_cast<double>(group.count)) continue;
+    if (workload.mask && whole >= 1) break;
 
     std::int64_t queries = 0;
     while (budget > 0 && queries < group.query_length) {

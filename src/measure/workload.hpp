@@ -7,10 +7,11 @@
 
 namespace regard::measuring {
 
+/// All that `check_workload` checks before the call itself.
 void check(const Workload& workload);
 void check(const Platform& platform, const MeasureOptions& options);
 
-/// The keys that one query attends to: `count` of those in `range`, evenly spaced.
+/// The keys that one query attends to, before any mask: `count` of those in `range`, evenly spaced.
 struct SeenKeys {
   std::int64_t position = 0;  // The query's own.
   Span range{};
@@ -28,6 +29,7 @@ double operations(const Workload& workload);
 
 /// Whole sequences from the front, then the last queries of one more, until about `budget`
 /// operations are spent. Last queries keep their positions, and so the keys that they see.
+/// With a mask the lengths stay equal: the part is whole sequences, or else a piece of the first.
 Workload leading_part(const Workload& workload, double budget);
 
 }  // namespace regard::measuring

@@ -157,6 +157,19 @@ const DeviceFamily* added_family_for_dlpack(int dlpack_type) {
   return nullptr;
 }
 
+Sampler Platform::sampler(const LayerCall& call) const {
+  constexpr double kSampleSeconds = 5e-3;  // A sample holds this much work, to hide its start.
+  constexpr double kMostRuns = 500;
+  const int runs =
+      static_cast<int>(std::clamp(kSampleSeconds / call.rough_seconds, 1.0, kMostRuns));
+  return [this, call, runs] {
+    const double total = time([&](Stream stream) {
+      for (int layer = 0; layer < runs; ++layer) call.run(layer, stream);
+    });
+    return total / runs;
+  };
+}
+
 bool built_with_cuda() { return REGARD_WITH_CUDA != 0; }
 
 }  // namespace regard

@@ -62,6 +62,7 @@ class PluginPlan final : public Plan {
 
   std::size_t workspace_bytes() const override { return plan_.workspace_bytes; }
   std::string describe() const override { return description_; }
+  bool capturable() const override { return false; }  // The ABI does not ask that of it.
 
  private:
   void launch(const Tensors& tensors, const Execution& execution) const override {

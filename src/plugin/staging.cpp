@@ -110,6 +110,7 @@ class StagedPlan final : public Plan {
   }
 
   std::string describe() const override { return inner_->describe(); }
+  bool capturable() const override { return false; }
 
  private:
   void launch(const Tensors& tensors, const Execution& /*execution*/) const override {

@@ -1,9 +1,10 @@
 // The NVIDIA GPUs that are present.
 #include <memory>
-#include <type_traits>
 
 #include "gpu/host/runtime.hpp"
+#include "platform/cuda/handles.hpp"
 #include "platform/cuda/operations.hpp"
+#include "platform/cuda/sampler.hpp"
 #include "platform/platforms.hpp"
 
 namespace regard {
@@ -11,14 +12,6 @@ namespace {
 
 using gpu::check_cuda;
 using gpu::CurrentDevice;
-
-using Event = std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, decltype(&cudaEventDestroy)>;
-
-Event make_event() {
-  cudaEvent_t event = nullptr;
-  check_cuda(cudaEventCreate(&event), "cudaEventCreate");
-  return {event, cudaEventDestroy};
-}
 
 class Gpu final : public DescribedGpu {
  public:
@@ -42,15 +35,12 @@ class Gpu final : public DescribedGpu {
 
   double time(const std::function<void(Stream)>& work) const override {
     const CurrentDevice current(index());
-    const Event start = make_event();
-    const Event end = make_event();
-    check_cuda(cudaEventRecord(start.get(), cudaStreamPerThread), "cudaEventRecord");
+    const gpu::Event start;
+    const gpu::Event end;
+    start.record(cudaStreamPerThread);
     work(cudaStreamPerThread);
-    check_cuda(cudaEventRecord(end.get(), cudaStreamPerThread), "cudaEventRecord");
-    check_cuda(cudaEventSynchronize(end.get()), "cudaEventSynchronize");
-    float milliseconds = 0;
-    check_cuda(cudaEventElapsedTime(&milliseconds, start.get(), end.get()), "cudaEventElapsedTime");
-    return milliseconds / 1e3;
+    end.record(cudaStreamPerThread);
+    return end.seconds_since(start);
   }
 
   void write_kv(const CacheWrite& write, Stream stream) const override {
@@ -67,6 +57,8 @@ class Gpu final : public DescribedGpu {
     const CurrentDevice current(index());
     gpu::launch_rotary(rotation, static_cast<cudaStream_t>(stream));
   }
+
+  Sampler sampler(const LayerCall& call) const override { return gpu::make_sampler(*this, call); }
 
  private:
   int index() const { return info().device.index; }
