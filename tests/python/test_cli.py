@@ -9,7 +9,7 @@ import pytest
 
 import regard
 from regard import _core
-from regard._cli import main, plot
+from regard._cli import bench, main, plot
 from regard._workloads import Comparison, Measurement, Workload, named_workloads
 
 QUICK = ["--max-seconds", "0.02"]
@@ -109,6 +109,70 @@ def test_every_kind_of_workload_is_counted_and_checked(traits, visible_pairs):
         assert (one.passed, one.operations, one.checked_rows) == (True, found.operations, rows)
 
 
+def measured_rows(monkeypatch, capsys, *arguments):
+    """The workloads that the command hands to the extension, and what it prints."""
+    rows, measure = [], _core.measure
+    monkeypatch.setattr(_core, "measure", lambda *given: rows.append(given[0]) or measure(*given))
+    status, found = run_json(capsys, "bench", "--platform=cpu", "--max-seconds=1e-9", *arguments)
+    assert status == 0
+    return rows, found
+
+
+@pytest.mark.parametrize(
+    ("flags", "fields"),
+    [
+        ("--q-len 5", {"type": "decoder", "heads": 1, "kv_heads": 1, "seqs": [(1, 5, 5)]}),
+        ("--q-len 5 --vision --fused-qkv", {"type": "encoder", "vision": True, "fused_qkv": True}),
+        ("--batch 3 --q-len 2 --kv-len 9 --num-heads 4", {"kv_heads": 4, "seqs": [(3, 2, 9)]}),
+        ("--seqs 2x7 3x1x9 --seqs 1x4", {"seqs": [(2, 7, 7), (3, 1, 9), (1, 4, 4)]}),
+        ("--q-len 9 --window 3 -1 --softcap 2", {"window": [3, -1], "softcap": 2}),
+        ("--q-len 9 --has-sink --has-alibi --top-k 4", {"sinks": True, "alibi": True, "top_k": 4}),
+        ("--q-len 9 --mask tree --dtype float16", {"mask": "tree", "dtype": "float16"}),
+        ("--q-len 9 --block_size 4 --value-size 8 --use-mla --fp8", {"mla": True, "fp8": True}),
+        (
+            "--seqs 3x1x9 --block-size 4 --shared-prefix 1 8 --context 0 --batch-invariant",
+            {"shared_prefix": [1, 8], "context": 0, "batch_invariant": True},
+        ),
+    ],
+)
+def test_a_shape_of_ones_own(monkeypatch, capsys, flags, fields):
+    (row,), found = measured_rows(monkeypatch, capsys, "--head-size=16", *flags.split())
+    assert {name: getattr(row, name) for name in fields} == fields
+    assert (found["workload"], found["dtype"], found["passed"]) == ("custom", row.dtype, True)
+
+
+@pytest.mark.parametrize(
+    "name", ["swin-bias", "image-key-gap", "four-images", "draft-tree", "minilm-float32"]
+)
+def test_a_part_of_a_wider_row_is_still_that_kind_of_row(monkeypatch, capsys, name):
+    monkeypatch.setenv("REGARD_BACKEND", "cpu")
+    (row,), found = measured_rows(monkeypatch, capsys, name)
+    assert (found["dtype"], found["passed"]) == (row.dtype, True)
+    assert ("has_mask=True" in found["report"]) == (row.mask is not None)
+    assert 0 < found["measurements"][0]["operations"] < found["operations"]
+
+
+def test_the_sweep(monkeypatch, capsys):
+    _, listed = run_json(capsys, "bench", "--list", "--sweep", "1")
+    monkeypatch.setenv("REGARD_BACKEND", "cpu")
+    (row,), _ = measured_rows(monkeypatch, capsys, "--sweep", "1", "cross-3")
+    assert (len(listed), listed[3]["name"], listed[3]["seqs"]) == (150, "cross-3", row.seqs)
+
+
+def test_a_group_goes_on_past_a_row_that_is_refused(monkeypatch, capsys):
+    first = Workload("video", "masks", "encoder", 2, 2, 16, [[1, 9, 9]], mask="blocks")
+    rows = {"video": first, "t5": dataclasses.replace(first, name="t5", mask="bias")}
+    monkeypatch.setattr(bench, "named_workloads", lambda: rows)
+    monkeypatch.setenv("REGARD_BACKEND", "cpu")
+    with pytest.raises(SystemExit) as stop:
+        main(["bench", "masks", "--platform=cpu", "--json"])
+    printed = capsys.readouterr()
+    refused, measured = json.loads(printed.out)
+    assert "it takes no block mask" in refused["refused"]
+    assert (measured["workload"], measured["passed"]) == ("t5", True)
+    assert (stop.value.code, printed.err) == (2, "regard: no backend fits video\n")
+
+
 def test_bench_on_a_gpu(capsys):
     if len(regard.platforms()) == 1:
         pytest.skip("no GPU is present, or Regard was built without CUDA")
@@ -194,6 +258,35 @@ def test_a_failed_check_is_the_exit_status(capsys, monkeypatch):
         (["bench", "bert-small", "--plot", "a.gif"], "it must end in one of .png, .svg, .pdf"),
         (["bench", "bert-small", "--plot", "no/such/a.png"], "there is no folder no/such"),
         (["bench", "--list", "--plot", "a.png"], "--list measures nothing"),
+        (["bench", "small", "--plot", "a.png"], "--plot draws one workload, but 4"),
+        (["bench", "video-blocks"], "it takes no block mask"),
+        (["bench", "--sweep", "1", "bert-small"], "known workloads: encoder-0"),
+        (["bench", "bert-small", "--fp8"], "--fp8 describes a shape"),
+        (["bench", "--q-len", "4"], "a shape with --head-size"),
+        *(
+            (["bench", "--head-size", "16", *flags.split()], words)
+            for flags, words in [
+                ("--batch 2", "give --q-len or --seqs"),
+                ("--seqs 2x4 --batch 2", "give only one"),
+                ("--seqs 2,4", "'2,4' is not COUNTxTOKENS"),
+                ("--q-len 0", "each must be at least 1"),
+                ("--q-len 4 --batch 20000000", "the batch is 20000000"),
+                (f"--q-len {10**30}", "does not fit in 64 bits"),
+                ("--q-len 4 --num-heads 4 --num-kv-heads 3", "num_kv_heads is 3"),
+                ("--q-len 4 --attn-type causal", "attn_type is 'causal'"),
+                ("--q-len 4 --window -2 0", "window is (-2, 0)"),
+                ("--q-len 4 --softcap 0", "softcap is 0"),
+                ("--q-len 4 --mask causal", "known kinds: bias, key_gap"),
+                ("--seqs 1x4 1x5 --mask bias", "equal lengths"),
+                ("--seqs 1x5x4 --mask tree", "whose queries are its last keys"),
+                ("--q-len 4 --mask bias --top-k 2", "mask and top_k"),
+                ("--q-len 4 --context 64", "context is set, which needs a block_size"),
+                ("--q-len 4 --block-size 2 --context -1", "context is -1"),
+                ("--seqs 2x4 --shared-prefix 1 2", "which needs a block_size"),
+                ("--seqs 2x4 --block-size 2 --shared-prefix 2 2", "fewer than the 2 sequences"),
+                ("--seqs 2x4 --block-size 2 --shared-prefix 1 5", "the shortest sequence, of 4"),
+            ]
+        ),
     ],
 )
 def test_bad_arguments(capsys, arguments, words):

@@ -1,4 +1,4 @@
-"""Run a named workload: the backend chosen and why, its error, and its time beside the others'."""
+"""Run a workload: the backend chosen and why, its error, and its time beside the others'."""
 
 import argparse
 import dataclasses
@@ -11,23 +11,28 @@ from rich.table import Column, Table
 
 import regard
 from regard import _core
-from regard._cli import plot, results
-from regard._workloads import Comparison, Workload, named_workloads
+from regard._cli import plot, results, shape
+from regard._sweep import ROWS, sweep_workloads
+from regard._workloads import DTYPES, Comparison, Workload, named_workloads, pick
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
-    target = parser.add_mutually_exclusive_group(required=True)
-    target.add_argument("workload", nargs="?", metavar="WORKLOAD", help="a name from --list")
+    target = parser.add_mutually_exclusive_group()
+    target.add_argument(
+        "workload", nargs="?", metavar="WORKLOAD", help="a name or a group from --list"
+    )
     target.add_argument("--list", action="store_true", help="list the workloads")
+    parser.add_argument(
+        "--sweep", type=int, metavar="SEED", help=f"{ROWS} random workloads in place of those named"
+    )
     parser.add_argument(
         "--platform", help="cpu, cuda or cuda:N (default: the best that has a backend for it)"
     )
     parser.add_argument(
         "--dtype",
-        default="bfloat16",
-        choices=["bfloat16", "float16", "float32"],
-        help="of q, k and v (default: %(default)s)",
+        choices=DTYPES,
+        help="of q, k and v (default: the workload's, which is bfloat16 for most)",
     )
     parser.add_argument(
         "--max-seconds",
@@ -37,43 +42,90 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="time a backend on a part if one run would take longer (default: %(default)s)",
     )
     parser.add_argument("--plot", metavar="FILE", help="draw the speeds to a .png, .svg or .pdf")
+    shape.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
-    """List the workloads, or measure one."""
-    workloads = named_workloads()
+    """List the workloads, or measure one or several."""
+    workloads = _workloads(arguments)
+    if arguments.dtype is not None:
+        workloads = [dataclasses.replace(row, dtype=arguments.dtype) for row in workloads]
     if arguments.list:
         if arguments.plot is not None:
             raise ValueError(f"--plot is '{arguments.plot}', but --list measures nothing to draw")
-        if arguments.json:
-            print(json.dumps([dataclasses.asdict(row) for row in workloads.values()]))
-        else:
-            table = Table(Column("workload", no_wrap=True), "group", "", box=box.SIMPLE_HEAD)
-            for row in workloads.values():
-                table.add_row(row.name, row.group, _summary(row))
-            console.print(table)
+        _list(workloads, arguments, console)
         return 0
-    if arguments.workload not in workloads:
-        known = ", ".join(workloads)
-        raise ValueError(f"workload is '{arguments.workload}'; known workloads: {known}")
+    if len(workloads) > 1:
+        if arguments.plot is not None:
+            raise ValueError(f"--plot draws one workload, but {len(workloads)} are asked for")
+        return _run_several(workloads, arguments, console)
 
-    workload = workloads[arguments.workload]
+    (workload,) = workloads
     chart = None if arguments.plot is None else plot.prepare(arguments.plot)
+    comparison, record = _run_one(workload, arguments, console)
+    if arguments.json:
+        print(json.dumps(record))
+    if chart is not None:
+        subtitle = f"{shape.summary(workload)}\n{record['device']}"
+        plot.draw(comparison, workload.name, subtitle).savefig(chart)
+    return 0 if record["passed"] else results.CHECK_FAILED
+
+
+def _workloads(arguments: argparse.Namespace) -> list[Workload]:
+    if arguments.workload is None and arguments.sweep is None and not arguments.list:
+        return [shape.workload(arguments)]
+    if flags := shape.given(arguments):
+        raise ValueError(
+            f"{flags[0]} describes a shape; it goes with no WORKLOAD, --sweep or --list"
+        )
+    rows = named_workloads() if arguments.sweep is None else sweep_workloads(arguments.sweep)
+    return pick(rows, rows if arguments.workload is None else [arguments.workload])
+
+
+def _list(workloads: list[Workload], arguments: argparse.Namespace, console: Console) -> None:
+    if arguments.json:
+        print(json.dumps([dataclasses.asdict(row) for row in workloads]))
+        return
+    table = Table(Column("workload", no_wrap=True), "group", "", box=box.SIMPLE_HEAD)
+    for row in workloads:
+        table.add_row(row.name, row.group, shape.summary(row))
+    console.print(table)
+
+
+def _run_one(
+    workload: Workload, arguments: argparse.Namespace, console: Console
+) -> tuple[Comparison, dict[str, Any]]:
+    _core.check_workload(workload)
     if not arguments.json:
         console.print(workload.name, style="bold", end=": ")
-        console.print(f"{_summary(workload)}; {arguments.dtype}\n", soft_wrap=True)
+        console.print(f"{shape.summary(workload)}\n", soft_wrap=True)
     comparison, passed_over = _measure_on_best(workload, arguments)
-    if arguments.json:
-        print(json.dumps(_record(workload, comparison, passed_over)))
-    else:
+    if not arguments.json:
         for selection in passed_over:
             console.print(f"Passed over: {selection}\n", soft_wrap=True)
         _show(comparison, console)
-    if chart is not None:
-        device = _core.platforms()[comparison.selection.platform]
-        subtitle = f"{_summary(workload)}; {arguments.dtype}\n{device}"
-        plot.draw(comparison, workload.name, subtitle).savefig(chart)
-    return 0 if all(one.passed for one in comparison.measurements) else results.CHECK_FAILED
+    return comparison, _record(workload, comparison, passed_over)
+
+
+def _run_several(workloads: list[Workload], arguments: argparse.Namespace, console: Console) -> int:
+    """Go on past a workload that cannot run, and raise for all such at the end."""
+    records = []
+    for workload in workloads:
+        try:
+            records.append(_run_one(workload, arguments, console)[1])
+        except regard.Unsupported as refusal:
+            records.append({"workload": workload.name, "refused": str(refusal)})
+            if not arguments.json:
+                console.print(f"Refused: {refusal}", style="yellow", soft_wrap=True)
+        if not arguments.json:
+            console.print()
+    if arguments.json:
+        print(json.dumps(records))
+    if not all(record.get("passed", True) for record in records):
+        return results.CHECK_FAILED
+    if refused := [record["workload"] for record in records if "refused" in record]:
+        raise ValueError(f"no backend fits {', '.join(refused)}")
+    return 0
 
 
 def _measure_on_best(
@@ -84,7 +136,7 @@ def _measure_on_best(
     passed_over: list[regard.Selection] = []
 
     def measure(platform: str) -> Comparison:
-        return _core.measure(workload, arguments.dtype, platform, arguments.max_seconds)
+        return _core.measure(workload, workload.dtype, platform, arguments.max_seconds)
 
     for platform in preferred:
         try:
@@ -92,31 +144,6 @@ def _measure_on_best(
         except regard.Unsupported as refusal:
             passed_over.append(refusal.selection)
     return measure(last), passed_over
-
-
-def _summary(workload: Workload) -> str:
-    counts, queries, keys = zip(*workload.seqs, strict=True)
-    heads = f"{workload.heads} heads of {workload.head_size}"
-    if workload.kv_heads != workload.heads:
-        heads += f" ({workload.kv_heads} for keys)"
-    lengths = f"batch {sum(counts)}, {_extent(queries)} tokens"
-    if queries != keys:
-        lengths = f"batch {sum(counts)}, q_len {_extent(queries)}, kv_len {_extent(keys)}"
-    traits = [
-        workload.type,
-        heads,
-        workload.value_size and f"values of {workload.value_size}",
-        workload.fused_qkv and "fused QKV",
-        workload.mla and "MLA",
-        workload.block_size and f"blocks of {workload.block_size}",
-        max(workload.window) >= 0 and f"window {tuple(workload.window)}",
-        lengths,
-    ]
-    return ", ".join(str(trait) for trait in traits if trait)
-
-
-def _extent(lengths: tuple[int, ...]) -> str:
-    return str(lengths[0]) if len(set(lengths)) == 1 else f"{min(lengths)} to {max(lengths)}"
 
 
 def _record(
