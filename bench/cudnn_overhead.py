@@ -2,23 +2,24 @@
 """Times the cudnn backend beside cuDNN called directly on the same ragged input, in bfloat16.
 
 The direct call, through the nvidia-cudnn-frontend package, has a plan built for exactly this batch
-and its element offsets made beforehand. Both are checked and timed as in gpu.py, four times each
-and in turns.
+and its element offsets made beforehand. Both are checked as in run.py, and timed in turns.
 """
 
 import argparse
 import functools
-import math
 import statistics
 import sys
 
 import cudnn
 import torch
-from gpu import INPUT_BYTES, WORKLOADS, time_one
-from gpu_inputs import Inputs, Workload, load_workloads
-from gpu_kernels import Kernel
 
-import regard
+from harness import own, rows, timing
+from harness.call import Call, Refused, accept_only
+from harness.case import Case
+from harness.table import Table, number
+from harness.trial import Trial
+
+ROUNDS = 20
 
 
 @functools.cache
@@ -26,8 +27,7 @@ def handle() -> int:
     return cudnn.create_handle()
 
 
-@functools.cache
-def direct_graph(workload: Workload, strides: tuple, slots: int, longest: tuple) -> tuple:
+def direct_graph(case: Case, arrays: list[torch.Tensor]) -> tuple[cudnn.pygraph, list]:
     """The graph, and its tensors: q, k, v and out, their offsets, then the two lengths."""
     types = cudnn.data_type
     graph = cudnn.pygraph(
@@ -37,25 +37,24 @@ def direct_graph(workload: Workload, strides: tuple, slots: int, longest: tuple)
         handle=handle(),
     )
 
-    def column(size, data_type):
+    def column(size: int, data_type: cudnn.data_type) -> object:
         return graph.tensor(dim=[size, 1, 1, 1], stride=[1, 1, 1, 1], data_type=data_type)
 
-    def layout(index):
-        of_keys = index in (1, 2)
-        heads, tokens = workload.kv_heads if of_keys else workload.heads, longest[of_keys]
-        token, head, _ = strides[index]
-        return [slots, heads, tokens, workload.head_size], [tokens * token, head, token, 1]
+    def layout(index: int) -> tuple[list[int], list[int]]:
+        tokens = case.max_k if index in (1, 2) else case.max_q
+        (_, heads, size), (token, head, _) = arrays[index].shape, arrays[index].stride()
+        return [case.batch, heads, tokens, size], [tokens * token, head, token, 1]
 
-    offsets = [column(slots + 1, types.INT64) for _ in range(4)]
-    lengths = [column(slots, types.INT32) for _ in range(2)]
+    offsets = [column(case.batch + 1, types.INT64) for _ in range(4)]
+    lengths = [column(case.batch, types.INT32) for _ in range(2)]
     q, k, v = (graph.tensor(*layout(i)).set_ragged_offset(offsets[i]) for i in range(3))
     out, _ = graph.sdpa(
         q,
         k,
         v,
-        attn_scale=workload.scale,
+        attn_scale=case.scale,
         generate_stats=False,
-        use_causal_mask_bottom_right=workload.causal,
+        use_causal_mask_bottom_right=case.causal,
         use_padding_mask=True,
         seq_len_q=lengths[0],
         seq_len_kv=lengths[1],
@@ -66,71 +65,60 @@ def direct_graph(workload: Workload, strides: tuple, slots: int, longest: tuple)
     return graph, [q, k, v, out, *offsets, *lengths]
 
 
-def direct_kernel(inputs: Inputs) -> Kernel:
-    workload = inputs.workload
-    arrays = [inputs.q, inputs.k, inputs.v, inputs.q.new_empty(inputs.q.shape)]
-    strides = tuple(array.stride() for array in arrays)
-    longest = max(workload.q_lens), max(workload.k_lens)
-    graph, tensors = direct_graph(workload, strides, len(workload.q_lens), longest)
-    starts = [inputs.cu_seqlens_q, inputs.cu_seqlens_k, inputs.cu_seqlens_k, inputs.cu_seqlens_q]
+def direct_call(case: Case) -> Call:
+    accept_only(case)
+    if case.row.block_size or max(case.row.window) >= 0 or case.dtype != torch.bfloat16:
+        raise Refused("it is built for unpaged bfloat16 rows with no window")
+    arrays = [case.q, case.k, case.v, case.q.new_empty(*case.q.shape[:2], case.value_size)]
+    graph, tensors = direct_graph(case, arrays)
+    starts = [case.cu_seqlens_q, case.cu_seqlens_k, case.cu_seqlens_k, case.cu_seqlens_q]
     offsets = [start.long() * array.stride(0) for start, array in zip(starts, arrays, strict=True)]
-    lengths = [inputs.integers(workload.q_lens), inputs.integers(workload.k_lens)]
+    lengths = [case.int32(case.q_lens), case.seq_lens]
     arguments = dict(zip(tensors, arrays + offsets + lengths, strict=True))
-    workspace = inputs.q.new_empty(graph.get_workspace_size(), dtype=torch.uint8)
+    workspace = case.q.new_empty(graph.get_workspace_size(), dtype=torch.uint8)
 
     def run() -> torch.Tensor:
         cudnn.set_stream(handle(), torch.cuda.current_stream().cuda_stream)
         graph.execute(arguments, workspace, handle=handle())
         return arrays[3]
 
-    return Kernel(run)
+    return Call(run)
 
 
-def backend_kernel(inputs: Inputs) -> Kernel:
-    arrays = inputs.q, inputs.k, inputs.v
-    plan = regard.plan(
-        *arrays,
-        out=inputs.q.new_empty(inputs.q.shape),
-        backend="cudnn",
-        attn_type=inputs.workload.attn_type,
-        cu_seqlens_q=inputs.cu_seqlens_q,
-        cu_seqlens_k=inputs.cu_seqlens_k,
-    )
-    return Kernel(lambda: plan(*arrays))
-
-
-def is_plain(workload: Workload) -> bool:
-    same_sizes = workload.value_size == workload.head_size
-    return workload.block_size is None and workload.window == (-1, -1) and same_sizes
-
-
-# A long run heats the card and lowers its clock, so neither may always come second.
-ORDER = (direct_kernel, backend_kernel, backend_kernel, direct_kernel) * 2
+def in_turns(first: list[Call], second: list[Call]) -> list[float]:
+    """Each one's median. A long run lowers the card's clock, so neither may always come second."""
+    timers = [timing.Timer(first, timing.TURNS, "cuda")]
+    timers.append(timing.Timer(second, timing.TURNS, "cuda", timers[0].count))
+    samples: list[list[float]] = [[], []]
+    for turn in (0, 1, 1, 0) * ROUNDS:
+        samples[turn].append(timers[turn].sample())
+    return [statistics.median(times) for times in samples]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", default=["vision", "encoder"], metavar="NAME")
-    workloads = filter(is_plain, load_workloads(WORKLOADS, parser.parse_args().only))
-    print(f"{torch.cuda.get_device_name()}, cuDNN {cudnn.backend_version_string()}\n")
-    print("| Workload | Sequences | Direct, µs | Regard, µs | Ratio |")
-    print("| --- | --: | --: | --: | --: |")
-    for workload in workloads:
-        torch.manual_seed(0)
-        input_sets = [Inputs(workload) for _ in range(math.ceil(INPUT_BYTES / workload.bytes))]
-        timings = [time_one(kernel, input_sets) for kernel in ORDER]
-        if failures := [timing.detail for timing in timings if timing.microseconds is None]:
-            print(f"{workload.name}: {failures[0]}", file=sys.stderr)
-            return 1
-        direct, ours = (
-            statistics.mean(
-                t.microseconds for k, t in zip(ORDER, timings, strict=True) if k is kernel
-            )
-            for kernel in (direct_kernel, backend_kernel)
-        )
-        figures = f"{direct:.1f} | {ours:.1f} | {ours / direct:.3f}"
-        print(f"| {workload.name} | {len(workload.q_lens)} | {figures} |", flush=True)
-    return 0
+    rows.add_arguments(parser, default=["vision", "encoder"])
+    try:
+        workloads = rows.chosen(parser.parse_args())
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    if not torch.cuda.is_available():
+        parser.error("PyTorch finds no GPU")
+
+    print(f"{torch.cuda.get_device_name()}, cuDNN {cudnn.backend_version_string()}")
+    table = Table(["Workload", "Sequences", "Direct", "Regard", "Ratio"], [], markdown=True)
+    libraries = direct_call, functools.partial(own.regard_call, backend="cudnn")
+    problems = []
+    for row in workloads:
+        trial = Trial(row, timing.TURNS)
+        outcomes, calls = zip(*map(trial.check, libraries), strict=True)
+        if all(calls):
+            direct, ours = in_turns(*calls)
+            figures = number(direct, 1), number(ours, 1), number(ours / direct, 3)
+            table.add([row.name, str(trial.cases[0].batch), *figures])
+        problems += [(row.name, one) for one in outcomes if one.status != "right"]
+    print("", *(f"- {name}, {one.status}: {one.note}" for name, one in problems), sep="\n")
+    return int(any(one.is_fault for _, one in problems))
 
 
 if __name__ == "__main__":

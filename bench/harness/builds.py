@@ -26,20 +26,24 @@ class Build:
     def __init__(self, folder: Path, device: str) -> None:
         self.folder = folder.resolve()
         path = [self.folder, Path(__file__).resolve().parents[1], os.environ.get("PYTHONPATH")]
+        # Answers have a pipe of their own, since a library may print.
+        reading, writing = os.pipe()
+        self._answers = os.fdopen(reading)
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "harness.worker", device, _workloads.__file__],
+            [sys.executable, "-m", "harness.worker", str(writing), device, _workloads.__file__],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(str(part) for part in path if part)},
             stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
+            pass_fds=[writing],
             text=True,
         )
+        os.close(writing)
 
     def send(self, *request: object) -> None:
         with contextlib.suppress(BrokenPipeError):  # `receive` reports it.
             print(json.dumps(request), file=self._process.stdin, flush=True)
 
     def receive(self) -> Any:
-        line = self._process.stdout.readline()
+        line = self._answers.readline()
         answer = json.loads(line) if line else {"failure": "its process has ended"}
         if "failure" in answer:
             raise RuntimeError(f"the build in {self.folder}: {answer['failure']}")
@@ -52,6 +56,7 @@ class Build:
     def close(self) -> None:
         self._process.kill()
         self._process.communicate()
+        self._answers.close()
 
 
 class Builds:
@@ -87,29 +92,31 @@ class Builds:
             this = self._this.ask("prepare", backend, other["count"])
             outcomes = Outcome(**this["outcome"]), Outcome(**other["outcome"])
             duel = Duel(row.name, row.group, backend, *outcomes)
-            yield self._timed(duel, seconds) if this["count"] and other["count"] else duel
+            both_run = this["count"] and other["count"]
+            yield in_turns(duel, self._this, self._other, seconds) if both_run else duel
 
     def _ask_both(self, *request: object) -> list[Any]:
         self._this.send(*request)
         self._other.send(*request)
         return [self._this.receive(), self._other.receive()]
 
-    def _timed(self, duel: Duel, seconds: float) -> Duel:
-        """A round is A B B A, which cancels a steady drift, and the builds take turns to be A."""
-        times: dict[Build, list[float]] = {self._this: [], self._other: []}
-        outer, inner = times
-        start = time.perf_counter()
-        while len(duel.ratios) < FEWEST_ROUNDS or (
-            time.perf_counter() - start < seconds * (PATIENCE if duel.is_unsure else 1)
-        ):
-            for build in (outer, inner, inner, outer):
-                times[build].append(build.ask("sample"))
-            outer, inner = inner, outer
-            this, other = times[self._this], times[self._other]
-            duel = dataclasses.replace(
-                duel,
-                this=dataclasses.replace(duel.this, microseconds=statistics.median(this)),
-                other=dataclasses.replace(duel.other, microseconds=statistics.median(other)),
-                ratios=[*duel.ratios, sum(this[-2:]) / sum(other[-2:])],
-            )
-        return duel
+
+def in_turns(duel: Duel, this: Build, other: Build, seconds: float) -> Duel:
+    """A round is A B B A, which cancels a steady drift, and the builds take turns to be A."""
+    times: dict[Build, list[float]] = {this: [], other: []}
+    outer, inner = times
+    start = time.perf_counter()
+    while len(duel.ratios) < FEWEST_ROUNDS or (
+        time.perf_counter() - start < seconds * (PATIENCE if duel.is_unsure else 1)
+    ):
+        for build in (outer, inner, inner, outer):
+            times[build].append(build.ask("sample"))
+        outer, inner = inner, outer
+        ours, theirs = times.values()
+        duel = dataclasses.replace(
+            duel,
+            this=dataclasses.replace(duel.this, microseconds=statistics.median(ours)),
+            other=dataclasses.replace(duel.other, microseconds=statistics.median(theirs)),
+            ratios=[*duel.ratios, sum(ours[-2:]) / sum(theirs[-2:])],
+        )
+    return duel

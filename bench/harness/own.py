@@ -29,7 +29,7 @@ def arguments(case: Case) -> tuple[list[Tensor], dict[str, Any]]:
         options["max_seqlen_k"] = case.block_table.shape[1] * row.block_size
         options |= {"block_table": case.block_table, "seq_lens": case.seq_lens}
         options["cu_seqlens_q"] = case.cu_seqlens_q
-    elif case.mask is None or case.indices is not None:
+    elif case.mask is None:
         options |= {"cu_seqlens_q": case.cu_seqlens_q, "cu_seqlens_k": case.cu_seqlens_k}
     else:  # As the models that have such masks give them.
         arrays = case.dense()

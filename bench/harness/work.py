@@ -13,7 +13,9 @@ def operations(case: Case) -> float:
     """Both products, on the keys that each query sees."""
     row = case.row
     pairs = float(case.spans[1].clamp(max=row.top_k or case.max_k).sum())
-    if case.mask is not None and case.mask.dtype == torch.bool:
+    if row.mask == "tree":  # It hides all that causality does.
+        pairs = min(pairs, int(case.mask.count_nonzero()))
+    elif case.mask is not None and case.mask.dtype == torch.bool:
         pairs *= int(case.mask.count_nonzero()) / case.mask.numel()
     return 2 * pairs * row.heads * (row.head_size + case.value_size)
 

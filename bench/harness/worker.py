@@ -1,7 +1,7 @@
 """A process that holds one build of Regard, and answers the requests of `builds.Build`.
 
-Each request and each answer is a line of JSON. The arguments are the device, and the file that
-defines the row type: this build's own may be older than the rows.
+Each request and each answer is a line of JSON. The arguments are the descriptor to answer on, the
+device, and the file that defines the row type: this build's own may be older than the rows.
 """
 
 import dataclasses
@@ -10,7 +10,7 @@ import importlib.util
 import json
 import os
 import sys
-from typing import Any
+from typing import Any, TextIO
 
 import regard
 from harness import own, setting, timing
@@ -45,11 +45,7 @@ class Worker:
         return self._timer.sample()
 
 
-def serve() -> None:
-    # Whatever a library prints goes to standard error, and not among the answers.
-    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    worker = Worker(*sys.argv[1:])
+def serve(answers: TextIO, worker: Worker) -> None:
     for line in sys.stdin:
         name, *arguments = json.loads(line)
         try:
@@ -60,4 +56,4 @@ def serve() -> None:
 
 
 if __name__ == "__main__":
-    serve()
+    serve(os.fdopen(int(sys.argv[1]), "w"), Worker(*sys.argv[2:]))
