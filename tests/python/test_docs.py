@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from transformers_tests import qwen
 
 import regard
+from regard._workloads import named_workloads, pick
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -100,10 +101,14 @@ def test_a_pages_links_lead_somewhere(page):
 
 
 def test_the_chart_shows_the_pages_figures():
-    script = runpy.run_path(ROOT / "docs" / "chart.py")
-    drawn = re.findall(r">([^<>]+)</text>", script["CHART"].read_text(encoding="utf-8"))
-    for section in script["SECTIONS"]:
-        rows = script["ratios"](section)
-        assert rows
-        for labels in (rows.keys(), rows.values()):
-            assert "|".join(labels) in "|".join(drawn), "run python docs/chart.py"
+    page = (ROOT / "docs" / "performance.md").read_text(encoding="utf-8")
+    section = page.partition("## The main rows\n")[2].partition("\n## ")[0]
+    lines = [line.split(" | ") for line in re.findall(r"^\| (.*) \|$", section, re.M)]
+    main = [row.name for row in pick(named_workloads(), ["main"])]
+    ratios = {cells[0]: cells[lines[0].index("× best peer")] for cells in lines if cells[0] in main}
+    assert list(ratios) == main, "the page needs the table of bench/run.py --markdown"
+
+    drawn = re.findall(r">([^<>]+)</text>", (ROOT / "docs" / "h100.svg").read_text("utf-8"))
+    assert [text for text in drawn if text in main] == main, "run docs/chart.py"
+    labels = iter(drawn)  # In this order, among the others.
+    assert all(ratio in labels for ratio in ratios.values()), "run docs/chart.py"
