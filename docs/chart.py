@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 CHART = Path(__file__).with_name("h100.svg")
 PANELS = {
     "Vision and encoders": ("vision", "encoder"),
-    "Prefill, decoding and latent attention": ("prefill", "decode", "mla"),
+    "Serving and latent attention": ("prefill", "decode", "mla"),
 }
 FASTER, SLOWER = "#2a6fb0", "#c8553d"
 
@@ -31,7 +31,7 @@ def draw(run: dict[str, Any]) -> Figure:
     panels = figure.subplots(1, len(PANELS), sharex=True)
     shown = {title: ratios(run, groups) for title, groups in PANELS.items()}
     every = [ratio for rows in shown.values() for ratio in rows.values()]
-    limits = min(*every, 1) - 0.3, max(*every, 1) + 0.3  # With room for the bars' labels.
+    limits = min(*every, 1) - 0.4, max(*every, 1) + 0.4  # With room for the bars' labels.
     for panel, (title, rows) in zip(panels, shown.items(), strict=True):
         gains = [ratio - 1 for ratio in rows.values()]
         colours = [SLOWER if round(ratio, 2) < 1 else FASTER for ratio in rows.values()]
