@@ -22,6 +22,7 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
   bindings/plugins.cpp
   bindings/python_backend.cpp
   bindings/selection.cpp
+  bindings/tiles.cpp
   bindings/torch_memory.cpp
   bindings/values.cpp
   bindings/workspace.cpp

@@ -20,6 +20,9 @@ target_sources(regard PRIVATE
   core/text.cpp
   core/version.cpp
   core/write_kv.cpp
+  gpu/host/chooser.cpp
+  gpu/host/cost.cpp
+  gpu/host/splitting.cpp
   platform/cpu/merge.cpp
   platform/cpu/platform.cpp
   platform/cpu/rotary.cpp
@@ -54,9 +57,10 @@ add_subdirectory(measure)
 
 if(REGARD_WITH_CUDA)
   target_sources(regard PRIVATE
-    gpu/schedule/combine.cu
-    gpu/schedule/key_lists.cu
-    gpu/host/tickets.cu
+    gpu/host/context.cpp
+    gpu/host/counters.cu
+    gpu/host/fence.cpp
+    gpu/host/passes.cu
     platform/cuda/merge.cu
     platform/cuda/platform.cpp
     platform/cuda/rotary.cu
@@ -64,6 +68,5 @@ if(REGARD_WITH_CUDA)
     platform/cuda/weights.cu
     platform/cuda/write_kv.cu
   )
-  target_sources(regard PRIVATE gpu/host/context.cpp gpu/host/fence.cpp)
   target_link_libraries(regard PRIVATE CUDA::cudart_static)
 endif()

@@ -17,6 +17,7 @@ void bind_operations(nb::module_& module);
 void bind_measure(nb::module_& module);
 void bind_plugins(nb::module_& module);
 void bind_cudnn(nb::module_& module);
+void bind_tiles(nb::module_& module);
 
 /// Adds the adapters and the entry points' plugins, the first time that it is called.
 void discover_plugins();

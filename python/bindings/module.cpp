@@ -50,6 +50,7 @@ NB_MODULE(_core, module) {
   bind_measure(module);
   bind_plugins(module);
   bind_cudnn(module);
+  bind_tiles(module);
   // Now, as its notices need the GIL, which a thread that waits for it later might hold.
   regard::Registry::global();
 }

@@ -19,18 +19,13 @@ class CudaBackend final : public Backend {
                        AttnType::encoder_decoder},
         .kv_cache_dtypes = {DType::float8_e4m3, DType::float8_e5m2},
         .block_sizes = Sizes::any(),
-        .features = all_features(),
+        .features = menu().features(),
     };
   }
 
   std::unique_ptr<Plan> plan(const Request& request, const DeviceInfo& device) const override {
     if constexpr (REGARD_WITH_CUDA != 0) {
-      if (!fits_tensor_cores(request.config, device.compute_capability)) {
-        return make_plan(request, device, plain_kernel());
-      }
-      const std::size_t tile = choose_tile(request);
-      const bool half = request.config.dtype == DType::float16;
-      return make_plan(request, device, half ? float16_kernel(tile) : bfloat16_kernel(tile));
+      return make_plan(request, device, gpu::choose(menu(), request, device));
     } else {
       throw Declined("this build of Regard has no GPU backends");
     }

@@ -1,9 +1,3 @@
 #include "backends/cuda/instances.cuh"
 
-namespace regard::cuda {
-
-Kernel bfloat16_kernel(std::size_t tile) {
-  return listed_kernel<__nv_bfloat16>(tile, std::make_index_sequence<kTiles.size()>{});
-}
-
-}  // namespace regard::cuda
+template regard::gpu::Kernel regard::cuda::listed_kernel<__nv_bfloat16>(std::size_t);

@@ -1,9 +1,3 @@
 #include "backends/cuda/instances.cuh"
 
-namespace regard::cuda {
-
-Kernel float16_kernel(std::size_t tile) {
-  return listed_kernel<__half>(tile, std::make_index_sequence<kTiles.size()>{});
-}
-
-}  // namespace regard::cuda
+template regard::gpu::Kernel regard::cuda::listed_kernel<__half>(std::size_t);

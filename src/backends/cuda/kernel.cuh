@@ -1,103 +1,98 @@
-// The kernel: a persistent grid whose blocks each take one tile of rows at a time through its keys.
+// The kernel: a persistent grid whose blocks each take one item at a time through its keys.
 // `Cores` supplies the loads, products and stores.
 #pragma once
 
-#include "backends/cuda/epilogue.cuh"
-#include "backends/cuda/kernels.hpp"
-#include "backends/cuda/scores.cuh"
-#include "backends/cuda/work.cuh"
+#include "backends/cuda/source.cuh"
+#include "gpu/attention/finish.cuh"
 #include "gpu/attention/padding.cuh"
+#include "gpu/attention/scores.cuh"
 #include "gpu/attention/softmax.cuh"
+#include "gpu/host/runtime.hpp"
 
 namespace regard::cuda {
 
 template <class Cores>
 struct SharedStorage {
   typename Cores::Shared tiles;
-  WorkSource<Cores::kShape> source;
+  WorkSource<Cores::kTile> source;
 };
 
 template <class Cores>
-__device__ void attend(const Params& params, const Work& work, typename Cores::Shared& shared,
+__device__ void attend(const Job& job, const PlacedWork& work, typename Cores::Shared& shared,
                        int warp) {
   constexpr TileShape kShape = Cores::kShape;
-  using Softmax = gpu::OnlineSoftmax<typename Cores::Element>;
-  Cores cores(params, work, shared, warp);
-
-  const int first_row = warp * kShape.strips * kStripRows;
-  const Row top = work.row(params, first_row);
-  const Row bottom = work.row(params, first_row + kShape.strips * kStripRows - 1);
-  const bool active = top.real;
-  const KeyRange clear = params.visibility.band.seen_by_all(
-      work.position(top.query), work.position(bottom.query), work.keys.length);
-  const KeyRange columns = work.columns;
+  using Softmax = OnlineSoftmax<typename Cores::Element, kShape.keys>;
+  const int first_row = warp * kShape.warp_rows();
+  const auto for_each_strip = [first_row](auto visit) {
+#pragma unroll
+    for (int strip = 0; strip < Cores::kShape.strips; ++strip)
+      visit(strip, first_row + strip * kFragmentRows);
+  };
+  Cores cores(job, work, shared, warp);
+  const ScoreRules<Cores::kTile, kShape.warp_rows()> rules(job, work, first_row);
+  const bool has_rows = first_row < warp_uniform(work.rows);
 
   Softmax softmax[kShape.strips];
-  float output[kShape.strips][kShape.value_size / 2] = {};
-#pragma unroll
-  for (Softmax& rows : softmax) rows.reset();
+  Fragment<kShape.value_size> output[kShape.strips] = {};
+  for_each_strip([&](int strip, int /*row*/) { softmax[strip].reset(); });
+  int first_key = warp_uniform(work.first_key);
 #pragma unroll 1
-  for (int column = columns.begin; column < columns.end; column += kShape.keys) {
-    float scores[kShape.strips][kShape.keys / 2];
-    cores.score(scores, column, active);
-    if (!active) continue;
-    typename Softmax::Register weights[kShape.strips][kShape.keys / 2 / Softmax::kPerRegister];
-    if (kShape.general && params.options.any) {
-#pragma unroll
-      for (int strip = 0; strip < kShape.strips; ++strip) {
-        apply_options(scores[strip], params, work, first_row + strip * kStripRows, column);
-      }
-    } else if (column < clear.begin || column + kShape.keys > clear.end) {
-#pragma unroll
-      for (int strip = 0; strip < kShape.strips; ++strip) {
-        apply_band(scores[strip], params, work, first_row + strip * kStripRows, clear, column);
-      }
-    }
-#pragma unroll
-    for (int strip = 0; strip < kShape.strips; ++strip) {
-      softmax[strip].next_tile(scores[strip], params.scale_log2, weights[strip], output[strip],
-                               column == columns.begin);
-    }
+  do {
+    typename Softmax::Scores scores[kShape.strips];
+    typename Softmax::Weights weights[kShape.strips];
+    cores.score(scores, first_key, has_rows);
+    if (!has_rows) continue;
+    if (!rules.leaves(first_key))
+      for_each_strip([&](int strip, int row) { rules.apply(scores[strip], row, first_key); });
+    for_each_strip([&](int strip, int /*row*/) {
+      softmax[strip].next_tile(scores[strip], rules.scale_log2(), weights[strip], output[strip],
+                               !softmax[strip].settled() || rules.rising());
+    });
     cores.mix(output, weights);
-  }
-  cores.drain();
-  if (!active) return;
-#pragma unroll
-  for (int strip = 0; strip < kShape.strips; ++strip) {
-    finish_strip(output[strip], softmax[strip], params, work, first_row + strip * kStripRows);
-  }
+  } while ((first_key += kShape.keys) < work.run.end);
+
+  if (!has_rows) return;
+  for_each_strip([&](int strip, int row) {
+    finish_rows<Cores::kTile>(
+        job, work, row, work.first_channel, softmax[strip], output[strip],
+        [&](const FinishedRows& rows) { output[strip].scale_rows(rows.factors); });
+  });
   if (work.cut.splits == 1) cores.store(output);
 }
 
-/// `Tile::Cores` names the cores: nvcc cannot launch a kernel with a struct as template argument.
-template <class Tile>
-__global__ void __launch_bounds__(Tile::Cores::kShape.threads(), Tile::Cores::kShape.blocks_per_sm)
-    attention_kernel(const __grid_constant__ Params params) {
-  using Cores = typename Tile::Cores;
+/// `Listed::Cores` names the cores: nvcc cannot launch a kernel with a struct as template argument.
+template <class Listed>
+__global__ void __launch_bounds__(Listed::Cores::kShape.threads(),
+                                  Listed::Cores::kShape.blocks_per_sm)
+    attention_kernel(const __grid_constant__ Job job) {
+  using Cores = typename Listed::Cores;
   extern __shared__ __align__(16) std::byte shared_bytes[];
   auto& [tiles, source] = *reinterpret_cast<SharedStorage<Cores>*>(shared_bytes);
   constexpr int kWarps = Cores::kShape.warps;
-  const int warp = kWarps == 1 ? 0 : gpu::warp_uniform(static_cast<int>(threadIdx.x) / kWarpSize);
+  // Found anew at each use, to save a register.
+ const auto warp = [] { return kWarps == 1 ? 0 : warp_uniform(static_cast<int>(threadIdx.x) / kWarpSize); };
 
-  params.batch.prefetch();
-  gpu::write_padding<Cores::kVectorRows>(params.batch,
-                                         {params.out, params.lse, params.heads, params.value_size},
-                                         blockIdx.x * kWarps + warp, gridDim.x * kWarps);
-  if (warp == 0) source.start();
+  job.batch.prefetch();
+  wait_for_earlier_grids();
+  admit_later_grids();
+  write_padding<Cores::kShape.kind != Kind::floats>(job, blockIdx.x * kWarps + warp(),
+                                                    gridDim.x * kWarps);
+  if (warp() == 0) source.start(job);
   for (bool first = true;; first = false) {
-    if (warp == 0) source.advance(params, first);
+    if (warp() == 0) source.advance(job, first);
     __syncthreads();
-    if (!source.work().real) return;
-    attend<Cores>(params, source.work(), tiles, warp);
+    if (source.work().key_tiles == 0) return;
+    attend<Cores>(job, source.work(), tiles, warp());
     __syncthreads();
   }
 }
 
-template <class Tile>
+template <class Listed>
 Kernel make_kernel() {
-  constexpr int kBytes = sizeof(SharedStorage<typename Tile::Cores>);
-  static_assert(kBytes <= Tile::Cores::kMostSharedBytes);
-  return {reinterpret_cast<const void*>(attention_kernel<Tile>), Tile::Cores::kShape, kBytes};
+  using Cores = typename Listed::Cores;
+  constexpr int kBytes = sizeof(SharedStorage<Cores>);
+  static_assert(kBytes <= Cores::kMostSharedBytes);
+  return {reinterpret_cast<const void*>(attention_kernel<Listed>), Cores::kShape.threads(), kBytes};
 }
 
 }  // namespace regard::cuda

@@ -1,77 +1,81 @@
-// The tiles that are compiled, the choice among them, and how keys are split. Host code only.
+// The tiles that are compiled. Host code only, so the choice among them is tested anywhere.
 #pragma once
 
 #include <array>
-#include <cstddef>
 #include <cstdint>
 
-#include "regard/request.hpp"
+#include "gpu/host/chooser.hpp"
 
 namespace regard::cuda {
 
-inline constexpr int kStripRows = 16;
+enum class Kind : std::uint8_t {
+  lean,     // On tensor cores, and faster for having no score options and no fp8.
+  general,  // On tensor cores, with every option.
+  floats,   // On the ordinary arithmetic units: for float32, SM 7.5 and odd layouts.
+};
 
-/// A tile's rows are (token, head) pairs: the heads that share a KV head lie together, so that they
-/// share each load of its keys.
 struct TileShape {
-  int head_size;   // Smaller heads are zero-filled to this.
-  int value_size;  // Larger values take several passes, each on a slice.
+  int head_size;
+  int value_size;
   int warps;
   int strips;  // Of 16 rows, for each warp.
   int keys;
   int blocks_per_sm;  // That registers must allow.
-  bool general;       // Serves every option; the others are faster without them.
+  Kind kind;
 
-  constexpr int rows() const { return warps * strips * kStripRows; }
+  constexpr int warp_rows() const { return strips * 16; }
+  constexpr int rows() const { return warps * warp_rows(); }
   constexpr int threads() const { return warps * 32; }
+
+  constexpr gpu::Tile tile() const {
+    gpu::Support support =
+        gpu::kBasicSupport.with({Feature::value_size, Feature::mla, Feature::sink});
+    support.paged = true;
+    if (kind != Kind::lean) {
+      support = support.with({Feature::sparse, Feature::mm_prefix, Feature::softcap, Feature::alibi,
+                              Feature::mask, Feature::kv_scale});
+      support.fp8 = true;
+    }
+    return {.support = kind == Kind::floats ? support.with({Feature::unaligned}) : support,
+            .head_size = head_size,
+            .value_size = value_size,
+            .rows = rows(),
+            .keys = keys,
+            .row_step = warp_rows(),
+            .blocks_per_sm = blocks_per_sm,
+            .slices_values = true,
+            .shortest_run = warps == 1 ? 64 : 128};
+  }
 };
 
-/// Tensor-core tiles, each within the 99 KB of shared memory that SM 8.6 and 12.0 give a block.
-inline constexpr std::array kTiles{
+/// Each is within the 99 KB of shared memory that SM 8.6 and 12.0 give a block.
+inline constexpr std::array kShapes{
     // Long prefill.
-    TileShape{32, 32, 4, 2, 64, 3, false},
-    TileShape{64, 64, 4, 2, 32, 3, false},
-    TileShape{80, 80, 4, 2, 64, 2, false},
-    TileShape{96, 96, 4, 2, 64, 2, false},
-    TileShape{128, 128, 4, 2, 32, 2, false},
-    TileShape{192, 128, 4, 2, 32, 2, false},
-    TileShape{256, 256, 4, 1, 48, 2, false},
+    TileShape{32, 32, 4, 2, 64, 3, Kind::lean},
+    TileShape{64, 64, 4, 2, 32, 3, Kind::lean},
+    TileShape{80, 80, 4, 2, 64, 2, Kind::lean},
+    TileShape{96, 96, 4, 2, 64, 2, Kind::lean},
+    TileShape{128, 128, 4, 2, 32, 2, Kind::lean},
+    TileShape{192, 128, 4, 2, 32, 2, Kind::lean},
+    TileShape{256, 256, 4, 1, 48, 2, Kind::lean},
     // Short sequences.
-    TileShape{64, 64, 4, 1, 64, 4, false},
-    TileShape{80, 80, 4, 1, 64, 4, false},
+    TileShape{64, 64, 4, 1, 64, 4, Kind::lean},
+    TileShape{80, 80, 4, 1, 64, 4, Kind::lean},
     // Every option.
-    TileShape{64, 64, 4, 1, 64, 4, true},
-    TileShape{128, 128, 4, 1, 64, 3, true},
-    TileShape{256, 256, 4, 1, 32, 2, true},
-    TileShape{576, 192, 4, 1, 16, 1, true},
+    TileShape{64, 64, 4, 1, 64, 4, Kind::general},
+    TileShape{128, 128, 4, 1, 64, 3, Kind::general},
+    TileShape{256, 256, 4, 1, 32, 2, Kind::general},
+    TileShape{576, 192, 4, 1, 16, 1, Kind::general},
     // Decode: a block is one warp, and many blocks an SM keep the loads in flight.
-    TileShape{64, 64, 1, 1, 32, 16, true},
-    TileShape{128, 128, 1, 1, 32, 10, true},
-    TileShape{256, 256, 1, 1, 16, 8, true},
-    TileShape{576, 256, 1, 1, 16, 4, true},
+    TileShape{64, 64, 1, 1, 32, 16, Kind::general},
+    TileShape{128, 128, 1, 1, 32, 9, Kind::general},
+    TileShape{256, 256, 1, 1, 16, 8, Kind::general},
+    TileShape{576, 256, 1, 1, 16, 4, Kind::general},
 };
 
-/// For float32, SM 7.5 and odd layouts: any head size, on the ordinary arithmetic units.
-inline constexpr TileShape kPlainTile{kMaxHeadSize, 128, 4, 1, 32, 2, true};
+/// It follows `kShapes` in the menu, and takes any head size at that size's cost.
+inline constexpr TileShape kFloatShape{kMaxHeadSize, 128, 4, 1, 32, 2, Kind::floats};
 
-/// Whether scores need more than a band mask and a positive scale.
-bool changes_scores(const Request& request);
-
-bool fits_tensor_cores(const Config& config, int compute_capability);
-
-/// An index in `kTiles`.
-std::size_t choose_tile(const Request& request);
-
-/// A sequence's keys go to as many blocks as give each `least_keys`, but at most `most`.
-struct Splitting {
-  int most = 1;
-  int least_keys = 1;
-};
-
-/// The most items that valid lengths can make before keys are split.
-std::int64_t most_items(const Request& request, TileShape shape);
-
-/// `blocks` is how many the device runs at once.
-Splitting choose_splitting(const Request& request, TileShape shape, int blocks);
+const gpu::Menu& menu();
 
 }  // namespace regard::cuda

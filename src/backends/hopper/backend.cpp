@@ -8,33 +8,29 @@
 namespace regard::hopper {
 namespace {
 
-constexpr Capabilities kCapabilities{
-    .device = DeviceType::cuda,
-    .compute_capabilities = Sizes::exactly(90),
-    .attn_types = {AttnType::decoder, AttnType::encoder, AttnType::encoder_only,
-                   AttnType::encoder_decoder},
-    .dtypes = {DType::float16, DType::bfloat16},
-    .kv_cache_dtypes = {DType::float8_e4m3, DType::float8_e5m2},
-    .head_sizes = Sizes::multiples_of(8).up_to(kLargestHead),
-    .block_sizes = Sizes::any(),
-    .features = {Feature::causal_override, Feature::value_size, Feature::mla, Feature::sink,
-                 Feature::sparse, Feature::mm_prefix, Feature::window, Feature::softcap,
-                 Feature::alibi, Feature::kv_scale, Feature::padding, Feature::lse,
-                 Feature::batch_invariant},
-    .latent_head_sizes = Sizes::multiples_of(8).up_to(kLatentTile.head_size),
-    .latent_value_sizes = Sizes::multiples_of(8).up_to(kLatentTile.value_size),
-};
-
 class HopperBackend final : public Backend {
  public:
   std::string_view name() const override { return "hopper"; }
-  Capabilities capabilities() const override { return kCapabilities; }
+
+  Capabilities capabilities() const override {
+    return {
+        .device = DeviceType::cuda,
+        .compute_capabilities = Sizes::exactly(90),
+        .attn_types = {AttnType::decoder, AttnType::encoder, AttnType::encoder_only,
+                       AttnType::encoder_decoder},
+        .dtypes = {DType::float16, DType::bfloat16},
+        .kv_cache_dtypes = {DType::float8_e4m3, DType::float8_e5m2},
+        .head_sizes = Sizes::multiples_of(8).up_to(kLargestHead),
+        .block_sizes = Sizes::any(),
+        .features = menu().features(),
+        .latent_head_sizes = Sizes::multiples_of(8).up_to(kLatentShape.head_size),
+        .latent_value_sizes = Sizes::multiples_of(8).up_to(kLatentShape.value_size),
+    };
+  }
 
   std::unique_ptr<Plan> plan(const Request& request, const DeviceInfo& device) const override {
     if constexpr (REGARD_WITH_CUDA != 0) {
-      const std::size_t tile = choose_tile(request, device.cores);
-      const bool half = request.config.dtype == DType::float16;
-      return make_plan(request, device, half ? float16_kernel(tile) : bfloat16_kernel(tile));
+      return make_plan(request, device, gpu::choose(menu(), request, device));
     } else {
       throw Declined("this build of Regard has no GPU backends");
     }

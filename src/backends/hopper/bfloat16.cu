@@ -1,9 +1,3 @@
 #include "backends/hopper/instances.cuh"
 
-namespace regard::hopper {
-
-Kernel bfloat16_kernel(std::size_t tile) {
-  return listed_kernel<__nv_bfloat16>(tile, std::make_index_sequence<kTiles.size()>{});
-}
-
-}  // namespace regard::hopper
+template regard::gpu::Kernel regard::hopper::listed_kernel<__nv_bfloat16>(std::size_t);

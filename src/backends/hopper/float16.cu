@@ -1,9 +1,3 @@
 #include "backends/hopper/instances.cuh"
 
-namespace regard::hopper {
-
-Kernel float16_kernel(std::size_t tile) {
-  return listed_kernel<__half>(tile, std::make_index_sequence<kTiles.size()>{});
-}
-
-}  // namespace regard::hopper
+template regard::gpu::Kernel regard::hopper::listed_kernel<__half>(std::size_t);

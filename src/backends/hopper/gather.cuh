@@ -33,7 +33,7 @@ __device__ void gather_rows(SharedAddress to, const std::byte* own, int first, i
 #pragma unroll
   for (int half = 0; half < kGatheredRows / kRowsAtOnce; ++half) {
     const int row = half * kRowsAtOnce + lane / kChunksPerRow;
-    const std::byte* from = gpu::from_lane(own, first + row);
+    const std::byte* from = from_lane(own, first + row);
     const int real = from == nullptr ? 0 : left;
     const SharedAddress place = to + first * kWideBytes + swizzled(row, chunk);
     from += chunk * kChunkBytes;
@@ -41,10 +41,10 @@ __device__ void gather_rows(SharedAddress to, const std::byte* own, int first, i
     for (int panel = 0; panel < kLoadedPanels<kPanels, kFp8>; ++panel) {
       const int offset = panel * kWideBytes;
       if constexpr (kFp8) {  // Only such a row can end within a chunk.
-        gpu::copy_async_part(place + panel * kStep, from + offset,
-                             min(max(real - offset, 0), kChunkBytes));
+        copy_async_part(place + panel * kStep, from + offset,
+                        min(max(real - offset, 0), kChunkBytes));
       } else {
-        gpu::copy_async(place + panel * kStep, from + offset, offset < real);
+        copy_async(place + panel * kStep, from + offset, offset < real);
       }
     }
   }

@@ -1,4 +1,4 @@
-// One kernel for each of `kTiles`. Each dtype includes this in a file of its own, to build in
+// One kernel for each of `kShapes`. Each dtype includes this in a file of its own, to build in
 // parallel.
 #pragma once
 
@@ -12,13 +12,15 @@
 namespace regard::hopper {
 
 template <std::size_t kIndex>
-struct ListedTile {
-  static constexpr TileShape kShape = kTiles[kIndex].shape;
+struct Listed {
+  static constexpr TileShape kShape = kShapes[kIndex];
 };
 
-template <class Element, std::size_t... kIndices>
-Kernel listed_kernel(std::size_t tile, std::index_sequence<kIndices...> /*all*/) {
-  return std::array{make_kernel<Element, ListedTile<kIndices>>()...}.at(tile);
+template <class Element>
+Kernel listed_kernel(std::size_t index) {
+  return [index]<std::size_t... kAll>(std::index_sequence<kAll...>) {
+    return std::array{make_kernel<Element, Listed<kAll>>()...}.at(index);
+  }(std::make_index_sequence<kShapes.size()>{});
 }
 
 }  // namespace regard::hopper

@@ -3,16 +3,15 @@
 
 #include <algorithm>
 
-#include "backends/hopper/consumer.cuh"
-#include "backends/hopper/joiner.cuh"
-#include "backends/hopper/kernels.hpp"
-#include "backends/hopper/latent_consumer.cuh"
-#include "backends/hopper/loader.cuh"
+#include "backends/hopper/latent_loop.cuh"
+#include "backends/hopper/packed_loop.cuh"
+#include "backends/hopper/plain_loop.cuh"
 #include "backends/hopper/producer.cuh"
 #include "backends/hopper/scheduler.cuh"
 #include "backends/hopper/warming.cuh"
-#include "backends/hopper/widener.cuh"
 #include "gpu/attention/padding.cuh"
+#include "gpu/host/runtime.hpp"
+#include "gpu/schedule/joining.cuh"
 
 namespace regard::hopper {
 
@@ -21,8 +20,7 @@ namespace regard::hopper {
 constexpr bool moves_registers(TileShape shape) { return shape.warpgroups > 1 || !shape.plain(); }
 
 constexpr int block_threads(TileShape shape) {
-  return shape.warpgroups * gpu::kWarpgroupSize +
-         (moves_registers(shape) ? gpu::kWarpgroupSize : kWarpSize);
+  return shape.warpgroups * kWarpgroupSize + (moves_registers(shape) ? kWarpgroupSize : kWarpSize);
 }
 
 constexpr int producer_registers(TileShape shape) { return shape.plain() ? 32 : 56; }
@@ -44,13 +42,13 @@ constexpr int consumer_registers(TileShape shape) {
 template <TileShape kShape>
 __device__ void prefetch_maps(const Params& params) {
   const Maps& maps = params.maps;
-  if constexpr (kShape.wide_panels() != 0) gpu::tma_prefetch_map(maps.keys.wide);
-  if constexpr (kShape.narrow_panel() != 0) gpu::tma_prefetch_map(maps.keys.narrow);
-  if constexpr (!kShape.latent()) gpu::tma_prefetch_map(maps.values);
+  if constexpr (kShape.wide_panels() != 0) tma_prefetch_map(maps.keys.wide);
+  if constexpr (kShape.narrow_panel() != 0) tma_prefetch_map(maps.keys.narrow);
+  if constexpr (!kShape.latent()) tma_prefetch_map(maps.values);
   if constexpr (kShape.plain()) {
-    if constexpr (kShape.wide_panels() != 0) gpu::tma_prefetch_map(maps.queries.wide);
-    if constexpr (kShape.narrow_panel() != 0) gpu::tma_prefetch_map(maps.queries.narrow);
-    gpu::tma_prefetch_map(maps.out);
+    if constexpr (kShape.wide_panels() != 0) tma_prefetch_map(maps.queries.wide);
+    if constexpr (kShape.narrow_panel() != 0) tma_prefetch_map(maps.queries.narrow);
+    tma_prefetch_map(maps.out);
   }
 }
 
@@ -60,8 +58,7 @@ __device__ inline void prefetch_table(const Params& params) {
   const unsigned line = threadIdx.x * gridDim.x + blockIdx.x;
   const unsigned sequence = line / params.table_lines;
   if (sequence < params.batch.size)
-    gpu::prefetch_to_l2(params.pages.table.at(sequence) +
-                        line % params.table_lines * kTableLineBytes);
+    prefetch_to_l2(params.pages.table.at(sequence) + line % params.table_lines * kTableLineBytes);
 }
 
 /// `warp` counts within the producer's warpgroup.
@@ -78,29 +75,44 @@ __device__ void produce(const Params& params, SharedStorage<kShape>& shared, int
   }
 }
 
-/// The shape comes as `Tile::kShape`: nvcc cannot launch a kernel with a struct as template
+template <class Element, TileShape kShape>
+__device__ void consume(const Params& params, SharedStorage<kShape>& shared, int warp) {
+  if constexpr (kShape.plain()) {
+    run_plain_loop<Element, kShape>(params, shared, warp);
+  } else if constexpr (kShape.latent()) {
+    LatentLoop<Element, kShape>(params, shared, warp).run();
+  } else {
+    run_packed_loop<Element, kShape>(params, shared, warp);
+    if (!kShape.thin() || !shared.joins) return;
+    barrier_sync(kBlockDone, kWarpgroupSize + kWarpSize);  // The scheduler now settles its tickets.
+    join_batch(params, warp * gridDim.x + blockIdx.x, gridDim.x * (kWarpgroupSize / kWarpSize),
+               [&] { shared.grid_done.wait_full(0); });
+  }
+}
+
+/// The shape comes as `Listed::kShape`: nvcc cannot launch a kernel with a struct as template
 /// argument.
-template <class Element, class Tile>
-__global__ void __maxnreg__(registers_at_launch(Tile::kShape))
+template <class Element, class Listed>
+__global__ void __maxnreg__(registers_at_launch(Listed::kShape))
     attention_kernel(const __grid_constant__ Params params) {
-  constexpr TileShape kShape = Tile::kShape;
+  constexpr TileShape kShape = Listed::kShape;
   using Shared = SharedStorage<kShape>;
 
   extern __shared__ __align__(1024) std::byte shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
-  const int warp = gpu::warp_uniform(static_cast<int>(threadIdx.x / kWarpSize));
+  const int warp = warp_uniform(static_cast<int>(threadIdx.x / kWarpSize));
 
-  const bool paired = Team<kShape>(params).paired;
+  const bool paired = TeamOf<kShape>(params).paired;
 
-  if (warp == Shared::kConsumerWarps && gpu::elect_one()) {
+  if (warp == Shared::kConsumerWarps && elect_one()) {
     if (kShape.plain() || params.box_keys != 0) prefetch_maps<kShape>(params);
     shared.init(params);
-    gpu::fence_async_proxy();
+    fence_async_proxy();
   }
   params.batch.prefetch();
   if constexpr (!kShape.plain()) prefetch_table(params);
   if (paired) {
-    gpu::cluster_sync();
+    cluster_sync();
   } else {
     __syncthreads();
   }
@@ -108,36 +120,30 @@ __global__ void __maxnreg__(registers_at_launch(Tile::kShape))
     if (warp < Shared::kConsumerWarps && params.warming.slots != 0)
       warm_cache(params, blockIdx.x * Shared::kConsumerWarps + warp);
   }
-  gpu::wait_for_earlier_grids();
-  gpu::admit_later_grids();
+  wait_for_earlier_grids();
+  admit_later_grids();
 
   if (warp >= Shared::kConsumerWarps) {
-    if constexpr (moves_registers(kShape)) gpu::shrink_registers<producer_registers(kShape)>();
+    if constexpr (moves_registers(kShape)) shrink_registers<producer_registers(kShape)>();
     produce<Element, kShape>(params, shared, warp - Shared::kConsumerWarps);
   } else {
-    if constexpr (moves_registers(kShape)) gpu::grow_registers<consumer_registers(kShape)>();
-    gpu::write_padding(params.batch, {params.out, params.lse, params.heads, params.value_size},
-                       blockIdx.x * Shared::kConsumerWarps + warp,
-                       gridDim.x * Shared::kConsumerWarps);
-    std::conditional_t<kShape.latent(), LatentConsumer<Element, kShape>, Consumer<Element, kShape>>
-        consumer(params, shared, warp);
-    consumer.run();
-    if constexpr (kShape.thin()) {
-      if (shared.joins) join_splits(params, shared.grid_done, warp);
-    }
-    if (paired) gpu::cluster_sync();  // Each block's barriers must outlive the other's arrivals.
+    if constexpr (moves_registers(kShape)) grow_registers<consumer_registers(kShape)>();
+    write_padding(params, blockIdx.x * Shared::kConsumerWarps + warp,
+                  gridDim.x * Shared::kConsumerWarps);
+    consume<Element, kShape>(params, shared, warp);
+    if (paired) cluster_sync();  // Each block's barriers must outlive the other's arrivals.
   }
 }
 
-template <class Element, class Tile>
+template <class Element, class Listed>
 Kernel make_kernel() {
-  constexpr TileShape kShape = Tile::kShape;
+  constexpr TileShape kShape = Listed::kShape;
   constexpr int kSharedBytesPerSm = 228 * 1024;
   constexpr int kReservedPerBlock = 1024;
   constexpr int kBytes = sizeof(SharedStorage<kShape>);
   static_assert(kShape.blocks_per_sm * (kBytes + kReservedPerBlock) <= kSharedBytesPerSm);
-  return {reinterpret_cast<const void*>(attention_kernel<Element, Tile>), kShape,
-          block_threads(kShape), kBytes};
+  return {reinterpret_cast<const void*>(attention_kernel<Element, Listed>), block_threads(kShape),
+          kBytes};
 }
 
 }  // namespace regard::hopper

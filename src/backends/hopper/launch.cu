@@ -4,41 +4,33 @@
 #include <array>
 
 #include "backends/hopper/params.cuh"
-#include "backends/hopper/splitting.hpp"
-#include "backends/hopper/tensor_map.hpp"
 #include "backends/hopper/tiles.hpp"
 #include "core/tensors.hpp"
-#include "gpu/attention/scale.hpp"
 #include "gpu/host/passes.cuh"
-#include "gpu/host/runtime.hpp"
-#include "gpu/host/tickets.hpp"
+#include "gpu/tile/fragment.cuh"
 
 namespace regard::hopper {
+
+/// Defined in instances.cuh.
+template <class Element>
+Kernel listed_kernel(std::size_t index);
+
 namespace {
 
 using RowStrides = std::array<std::int64_t, 4>;  // Of q, k, v and out, in bytes.
 
-/// An axis that is never stepped along may have any stride, even one that the driver would refuse.
-gpu::Array array_of(const TensorView& tensor) {
-  gpu::Array array = gpu::Array::of(tensor);
-  for (int axis = 0; axis < 3; ++axis) {
-    if (tensor.shape[axis] <= 1 || tensor.elements() == 0) array.strides[axis] = 0;
-  }
-  return array;
-}
-
 /// `out` may be absent when planning; it is then taken to be contiguous.
 RowStrides row_strides(const Tensors& tensors) {
-  const auto stride = [](const TensorView& tensor) { return array_of(tensor).strides[1]; };
+  const auto stride = [](const TensorView& tensor) { return rows_of(tensor).strides[1]; };
   return {stride(tensors.q), stride(tensors.k), stride(tensors.v),
           stride(tensors.out ? tensors.out : contiguous_output(tensors))};
 }
 
-Maps make_maps(void* anchor, const Params& params, const RowStrides& strides, TileShape shape) {
+Maps make_maps(const Params& params, const RowStrides& strides, TileShape shape) {
   Maps maps{};
   if (shape.plain()) {
     const auto map = [&](std::int64_t stride, Box box) {
-      return make_tensor_map(anchor, params.head_size, stride, box);
+      return make_tensor_map(params.anchor, params.head_size, stride, box);
     };
     const auto panels = [&](std::int64_t stride, int rows) {
       PanelMaps both{};
@@ -48,7 +40,7 @@ Maps make_maps(void* anchor, const Params& params, const RowStrides& strides, Ti
     };
     maps = {panels(strides[0], shape.rows()), panels(strides[1], shape.keys),
             map(strides[2], {shape.value_panel, shape.keys}),
-            map(strides[3], {shape.staging_pitch(), kRowsPerWarp, false})};
+            map(strides[3], {shape.staging_pitch(), kFragmentRows, false})};
   } else if (params.box_keys != 0) {
     // The copy engine takes two fp8 channels for one element.
     const int per_element = params.fp8 ? 2 : 1;
@@ -56,7 +48,7 @@ Maps make_maps(void* anchor, const Params& params, const RowStrides& strides, Ti
       const int channels = size / per_element;
       const bool whole = channels * shape.kv_heads % (2 * kWideChannels) == 0;
       return make_tensor_map(
-          anchor, channels, stride,
+          params.anchor, channels, stride,
           {.channels = kWideChannels, .rows = params.box_keys, .long_reads = whole});
     };
     maps.keys.wide = map(params.head_size, strides[1]);
@@ -74,7 +66,7 @@ int table_lines(const Batch& batch) {
   return lines * batch.size <= kMostLines ? static_cast<int>(lines) : 0;
 }
 
-/// Warps. With fp8 the others widen.
+/// Of the three warps after the scheduler. With an fp8 cache, two of them widen it instead.
 int loaders(const Params& params, TileShape shape) {
   if (params.fp8) return 1;
   if (params.box_keys == 0) return 3;
@@ -106,132 +98,64 @@ Warming plan_warming(const Batch& batch, const Params& params, TileShape shape, 
   return {slots, each, params.kv_heads / heads, key_bytes * heads, value_bytes * heads};
 }
 
-/// All but what a run's own arrays and stream decide.
-Params plan_params(const Request& request, TileShape shape) {
-  const auto& [config, batch, tensors, validate] = request;
-  Params params{};
-  params.batch = gpu::BatchSpans::of(batch);
-  params.visibility = gpu::Visibility::of(request);
-  params.heads = config.num_heads;
-  params.kv_heads = config.num_kv_heads;
-  params.group = config.num_heads / config.num_kv_heads;
-  params.head_size = config.head_size;
-  params.value_size = config.value_size;
-  params.prescaled = !gpu::is_plain_scale(batch.scale);
-  params.scale = static_cast<float>(batch.scale);
-  params.scale_log2 = params.prescaled ? gpu::kLog2E : gpu::scale_log2(batch.scale);
-
-  params.fp8 = is_fp8(config.kv_cache_dtype);
-  params.batch_invariant = config.batch_invariant;
-  params.box_keys = box_keys(config, shape);
-  params.boxes = params.box_keys == 0 ? 0 : shape.stored_keys() / params.box_keys;
-  params.paired = prefers_pairs(request, shape);
-  params.loaders = loaders(params, shape);
-  params.table_lines = table_lines(batch);
-  params.rows_per_token = gpu::Divisor::of(rows_per_token(config, shape));
-  params.pages = gpu::Pages::of(request);
-  params.softcap = static_cast<float>(batch.softcap);
-  params.alibi_slopes = gpu::Array::of(batch.alibi_slopes);
-  params.sinks = gpu::Array::of(batch.sinks);
-  params.k_scale = gpu::Scale::of(batch.k_scale);
-  params.v_scale = gpu::Scale::of(batch.v_scale);
-  return params;
-}
-
-/// Throws `Declined` for a batch beyond the kernel's 32-bit counts.
-int grid_blocks(const Request& request, const DeviceInfo& device, TileShape shape,
-                std::int64_t splits, int cluster) {
-  const std::int64_t items = most_items(request, shape);
-  gpu::require_countable(
-      std::max(request.config.batch_invariant ? items * splits : items,
-               request.batch.queries.tokens * rows_per_token(request.config, shape)));
-  const std::int64_t clusters = device.cores * blocks_per_sm(request, shape) / cluster;
-  return cluster * static_cast<int>(std::clamp<std::int64_t>(items * splits, 1, clusters));
-}
-
-int checked_partial_rows(const Request& request, TileShape shape, std::int64_t splits, int blocks) {
-  constexpr std::int64_t kMost = 1 << 26;  // A warp sums 32 such counts in 32 bits.
-  const std::int64_t rows = partial_rows(request, shape, splits, blocks);
-  if (rows > kMost)
-    fail<Declined>(rows, " partial results are not supported; offered: up to ", kMost);
-  return static_cast<int>(rows);
+Passes::Grid load(const Request& request, const DeviceInfo& device, const Variant& variant) {
+  const Kernel kernel = request.config.dtype == DType::float16
+                            ? listed_kernel<__half>(variant.kernel)
+                            : listed_kernel<__nv_bfloat16>(variant.kernel);
+  load_kernel(kernel);
+  return {.kernel = kernel, .resident = device.cores * variant.tile.blocks_per_sm, .overlap = true};
 }
 
 class HopperPlan final : public Plan {
  public:
-  HopperPlan(const Request& request, const DeviceInfo& device, const Kernel& kernel)
+  HopperPlan(const Request& request, const DeviceInfo& device, const Candidate& candidate)
       : Plan(request),
-        params_(plan_params(request, kernel.shape)),
-        strides_(row_strides(request.tensors)),
-        kernel_(kernel),
-        device_(device.device.index),
-        splits_(most_splits(request, kernel.shape, device.cores)),
-        blocks_(grid_blocks(request, device, kernel.shape, splits_, cluster())),
-        passes_(request, checked_partial_rows(request, kernel.shape, splits_, blocks_)) {
-    params_.fixed_splits = fixed_splits(request, kernel.shape, splits_, blocks_);
-    gpu::load_kernel(kernel.function, kernel.shared_bytes);
-    anchor_ = find_anchor();
-    params_.anchor = static_cast<const std::byte*>(anchor_);
-    params_.maps = make_maps(anchor_, params_, strides_, kernel.shape);
+        passes_(request, candidate, load(request, device, *candidate.variant)),
+        params_{passes_.job()},
+        shape_(kShapes.at(candidate.variant->kernel)),
+        strides_(row_strides(request.tensors)) {
+    params_.anchor = find_anchor();
+    params_.fp8 = is_fp8(request.config.kv_cache_dtype);
+    params_.box_keys = box_keys(request.config, shape_.keys);
+    if (params_.box_keys != 0) {
+      params_.boxes = shape_.stored_keys() / params_.box_keys;
+      // A box must not straddle blocks.
+      if (request.config.block_size) params_.key_alignment = params_.box_keys;
+    }
+    params_.loaders = loaders(params_, shape_);
+    params_.table_lines = table_lines(request.batch);
+    params_.maps = make_maps(params_, strides_, shape_);
   }
 
   std::size_t workspace_bytes() const override { return passes_.workspace_bytes(); }
-
-  std::string describe() const override {
-    const TileShape shape = kernel_.shape;
-    return concat("tiles of ", shape.rows(), shape.plain() ? " queries by " : " packed rows by ",
-                  shape.keys, " keys by ", shape.head_size, " channels, on ", blocks_, " blocks",
-                  params_.paired ? " in pairs" : "",
-                  passes_.splits() ? ", keys split as needed" : "");
-  }
+  std::string describe() const override { return passes_.describe(); }
 
  private:
-  int cluster() const { return params_.paired ? 2 : 1; }
-
   void launch(const Tensors& tensors, const Execution& execution) const override {
-    const gpu::CurrentDevice current(device_);
-    const auto stream = static_cast<cudaStream_t>(execution.stream);
+    const CurrentDevice current(passes_.context());
     Params params = params_;
-    if (const RowStrides strides = row_strides(tensors); strides != strides_) {
-      params.maps = make_maps(anchor_, params, strides, kernel_.shape);
+    if (const RowStrides strides = row_strides(tensors); strides != strides_)
+      params.maps = make_maps(params, strides, shape_);
+    passes_.begin(request(), tensors, execution, params);
+    if (shape_.thin() || shape_.latent()) {
+      params.warming =
+          plan_warming(request().batch, params, shape_, passes_.blocks() * shape_.warpgroups * 4);
     }
-    params.q = array_of(tensors.q);
-    params.k = array_of(tensors.k);
-    params.v = array_of(tensors.v);
-    params.out = array_of(tensors.out);
-    params.lse = gpu::Array::of(tensors.lse);
-    if (params.fixed_splits != 1) params.counter = gpu::ticket_counter(device_, stream);
-    params.joins = kernel_.shape.thin() && passes_.splits() && params.counter != nullptr;
-
-    passes_.before(request(), params, execution);
-    if (kernel_.shape.thin() || kernel_.shape.latent())
-      params.warming = plan_warming(request().batch, params, kernel_.shape,
-                                    blocks_ * kernel_.shape.warpgroups * 4);
-    // Each kernel sets itself up while the one before it drains.
-    gpu::launch_kernel(
-        kernel_.function, params,
-        {dim3(blocks_), kernel_.threads, kernel_.shared_bytes, stream, true, cluster()},
-        "launching the hopper kernel");
-    if (!params.joins && params.fixed_splits != 1)
-      passes_.after(params, stream, {.vector_rows = true, .overlap = true});
+    passes_.attend(params, execution);
   }
 
+  Passes passes_;
   Params params_;
+  TileShape shape_;
   RowStrides strides_;
-  Kernel kernel_;
-  int device_;
-  std::int64_t splits_;
-  int blocks_;
-  gpu::Passes passes_;
-  void* anchor_ = nullptr;
 };
 
 }  // namespace
 
 std::unique_ptr<Plan> make_plan(const Request& request, const DeviceInfo& device,
-                                const Kernel& kernel) {
-  const gpu::CurrentDevice current(device.device.index);
-  return std::make_unique<HopperPlan>(request, device, kernel);
+                                const Candidate& candidate) {
+  const CurrentDevice current(device.device.index);
+  return std::make_unique<HopperPlan>(request, device, candidate);
 }
 
 }  // namespace regard::hopper

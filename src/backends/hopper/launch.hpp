@@ -3,13 +3,12 @@
 
 #include <memory>
 
-#include "backends/hopper/kernels.hpp"
+#include "gpu/host/cost.hpp"
 #include "regard/backend.hpp"
 
 namespace regard::hopper {
 
-/// A plan that runs `kernel`. Throws `Declined` for a batch beyond its 32-bit counts.
 std::unique_ptr<Plan> make_plan(const Request& request, const DeviceInfo& device,
-                                const Kernel& kernel);
+                                const gpu::Candidate& candidate);
 
 }  // namespace regard::hopper

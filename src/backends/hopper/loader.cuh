@@ -20,14 +20,14 @@ enum Side : std::uint8_t { kKeys, kValues };
 template <TileShape kShape>
 class BoxedKeys {
  public:
-  __device__ BoxedKeys(const Params& params, const PackedWork& work, int loader)
+  __device__ BoxedKeys(const Params& params, const Work& work, int loader)
       : params_(params),
         work_(work),
         loader_(loader),
         // A cache that one tile reads should not push out of L2 what others will need.
-        policy_(gpu::cache_policy(gpu::warp_uniform(
-            work.first_row == 0 &&
-            work.queries.length * params.rows_per_token.value <= Team<kShape>(params).rows()))),
+        policy_(cache_policy(
+            warp_uniform(work.first_row == 0 && work.queries.length * params.rows_per_token.value <=
+                                                    TeamOf<kShape>(params).rows()))),
         own_key_(work.first_key + lane_index() / kShape.kv_heads * params.box_keys) {
     locate();
   }
@@ -36,8 +36,8 @@ class BoxedKeys {
   __device__ void send(SharedAddress to, Pipe& pipe, std::uint32_t step) const {
     if (!takes(kSide)) return;
     const int panels = params_.fp8 ? kLoadedPanels<kPanels, true> : kPanels;
-    const SharedAddress barrier = pipe.acquire(step, kShape.kv_heads * panels * kPanelBytes);
-    const Team<kShape> team(params_);
+    Mbarrier* barrier = pipe.acquire(step, kShape.kv_heads * panels * kPanelBytes);
+    const TeamOf<kShape> team(params_);
     if (team.paired) {
       send_boxes<kPanels, kSide, 2, 1>(to, barrier, team.rank() ^ kSide);
     } else if (params_.fp8) {
@@ -62,28 +62,26 @@ class BoxedKeys {
 
   /// Panels `first`, `first + kBlocks` and so on, which land `kSpread` panels apart.
   template <int kPanels, Side kSide, int kBlocks, int kSpread>
-  __device__ void send_boxes(SharedAddress to, SharedAddress barrier, int first) const {
+  __device__ void send_boxes(SharedAddress to, Mbarrier* barrier, int first) const {
     const CUtensorMap& map = kSide == kKeys ? params_.maps.keys.wide : params_.maps.values;
     to += first * kPanelBytes;
 #pragma unroll 1
     for (int box = 0; box < params_.boxes; box += kShape.kv_heads) {
 #pragma unroll
       for (int head = 0; head < kShape.kv_heads; ++head) {
-        const auto found = [&](int own) {
-          return __shfl_sync(kWholeWarp, own, sent_ + box + head);
-        };
-        gpu::TensorCoordinates at{first * kWideChannels, found(boxes_[kSide].x1),
-                                  found(boxes_[kSide].x2), found(boxes_[kSide].x3)};
-        if (!gpu::elect_one()) continue;
+        const auto found = [&](int own) { return from_lane(own, sent_ + box + head); };
+        TensorCoordinates at{first * kWideChannels, found(boxes_[kSide].x1),
+                             found(boxes_[kSide].x2), found(boxes_[kSide].x3)};
+        if (!elect_one()) continue;
 #pragma unroll
         for (int panel = 0; panel < kPanels; panel += kBlocks, at.x0 += kBlocks * kWideChannels) {
           // One product spans a panel of each head's keys, or all panels of all values.
           const int slot = kSide == kKeys ? panel * kShape.kv_heads + head : head * kPanels + panel;
           const SharedAddress place = to + slot * kSpread * kPanelBytes;
           if constexpr (kBlocks == 1) {
-            gpu::tma_load(place, map, at, barrier, policy_);
+            tma_load(place, map, at, barrier, policy_);
           } else if (panel + 1 < kPanels || first == 0) {
-            gpu::tma_load_for_pair(place, map, at, barrier, policy_);
+            tma_load_for_pair(place, map, at, barrier, policy_);
           }
         }
       }
@@ -93,10 +91,10 @@ class BoxedKeys {
 
   __device__ void locate() {
     const int key = max(own_key_, work_.run.begin);
-    const gpu::KeyPlace place = params_.pages.locate(params_.pages.table.at(work_.sequence),
-                                                     key < work_.run.end ? key : -1);
+    const KeyPlace place = params_.pages.locate(params_.pages.table.at(work_.sequence),
+                                                key < work_.run.end ? key : -1);
     const int shift = rows_shifted(place);
-    const auto box_in = [&](const gpu::Array& array) {
+    const auto box_in = [&](const Array& array) {
       const std::byte* base = work_.base(params_, array, lane_index() % kShape.kv_heads);
       return box_at(params_, place.in(array, base) - max(shift, 0) * array.strides[1], shift);
     };
@@ -105,19 +103,19 @@ class BoxedKeys {
   }
 
   /// The box's first row in its map. Either end of a box can be cut off, though not both.
-  __device__ int rows_shifted(gpu::KeyPlace place) const {
+  __device__ int rows_shifted(KeyPlace place) const {
     const int early = own_key_ - work_.run.begin;
     const int late = max(own_key_ + params_.box_keys - work_.run.end, 0);
     return !params_.pages.holds(place) ? params_.box_keys : early < 0 ? early : late;
   }
 
   const Params& params_;
-  const PackedWork& work_;
+  const Work& work_;
   int loader_;
   std::uint64_t policy_;
   int own_key_;   // The first of this lane's box.
   int sent_ = 0;  // Lanes whose boxes are loaded.
-  gpu::TensorCoordinates boxes_[2];
+  TensorCoordinates boxes_[2];
 };
 
 /// For `indices`, and for blocks too small or odd to make good boxes. Lists are read two tiles
@@ -125,11 +123,11 @@ class BoxedKeys {
 template <TileShape kShape>
 class GatheredKeys {
  public:
-  __device__ GatheredKeys(const Params& params, const PackedWork& work, int loader)
+  __device__ GatheredKeys(const Params& params, const Work& work, int loader)
       : params_(params),
         work_(work),
         loader_(loader),
-        list_(params.lists.keys == nullptr ? nullptr : params.lists.of(work.listed_token(params))),
+        list_(work.key_list<kTileOf<kShape>>(params)),
         column_(work.first_key + lane_index()) {
     name_keys();
     advance();
@@ -138,7 +136,7 @@ class GatheredKeys {
   template <int kPanels, Side kSide, class Pipe>
   __device__ void send(SharedAddress to, Pipe& pipe, std::uint32_t step) const {
     constexpr int kPanelBytes = kShape.keys * kWideBytes;
-    const gpu::Array& array = kSide == kKeys ? params_.k : params_.v;
+    const Array& array = kSide == kKeys ? params_.k : params_.v;
     const int size = kSide == kKeys ? params_.head_size : params_.value_size;
     const std::byte* base = work_.base(params_, array);
     pipe.wait_empty(step);
@@ -163,7 +161,7 @@ class GatheredKeys {
     const std::byte* table_row = params_.pages.table.at(work_.sequence);
 #pragma unroll
     for (int n = 0; n < kOwnKeys; ++n)
-      places_[n] = params_.pages.locate(table_row, gpu::KeyLists::within(keys_[n], work_.keys));
+      places_[n] = params_.pages.locate(table_row, KeyLists::within(keys_[n], work_.keys));
     column_ += kShape.keys;
     name_keys();
   }
@@ -173,19 +171,16 @@ class GatheredKeys {
 
   __device__ void name_keys() {
 #pragma unroll
-    for (int n = 0; n < kOwnKeys; ++n) {
-      const int column = column_ + n * kWarpSize;
-      keys_[n] = column >= work_.run.end ? -1 : list_ == nullptr ? column : list_[column];
-    }
+    for (int n = 0; n < kOwnKeys; ++n) keys_[n] = work_.key_at(list_, column_ + n * kWarpSize);
   }
 
   const Params& params_;
-  const PackedWork& work_;
+  const Work& work_;
   int loader_;
   const int* list_;
   int column_;
   int keys_[kOwnKeys];
-  gpu::KeyPlace places_[kOwnKeys];
+  KeyPlace places_[kOwnKeys];
 };
 
 /// With this many key tiles of an item left to load, the scheduler draws the next: late enough
@@ -203,31 +198,31 @@ class Loader {
 
   __device__ void run() {
     for (std::uint32_t item = 0;; ++item) {
-      const PackedWork& work = shared_.wait_for_work(item);
-      if (gpu::warp_uniform(work.key_tiles) == 0) break;
+      const Work& work = shared_.wait_for_work(item);
+      if (warp_uniform(work.key_tiles) == 0) break;
       if (params_.box_keys != 0) {
         load<BoxedKeys<kShape>>(work, item);
       } else if constexpr (kShape.kv_heads == 1) {
         load<GatheredKeys<kShape>>(work, item);
       }
     }
-    gpu::copy_async_wait_all();
+    copy_async_wait_all();
   }
 
  private:
   template <class Keys>
-  __device__ void load(const PackedWork& work, std::uint32_t item) {
+  __device__ void load(const Work& work, std::uint32_t item) {
     Keys keys(params_, work, index_);
-    const int key_tiles = gpu::warp_uniform(work.key_tiles);
+    const int key_tiles = warp_uniform(work.key_tiles);
 #pragma unroll 1
     for (int left = key_tiles;; ++step_) {
       if (index_ == 0 && left == min(key_tiles, kDrawAhead<kShape>)) shared_.demand.publish(item);
       const int stage = shared_.key_pipe.stage(step_);
-      keys.template send<kShape.wide_panels(), kKeys>(gpu::shared_address(&shared_.keys[stage]),
+      keys.template send<kShape.wide_panels(), kKeys>(shared_address(&shared_.keys[stage]),
                                                       shared_.key_pipe, step_);
       if constexpr (!kShape.latent()) {
-        keys.template send<kShape.value_panels(), kValues>(
-            gpu::shared_address(&shared_.values[stage]), shared_.value_pipe, step_);
+        keys.template send<kShape.value_panels(), kValues>(shared_address(&shared_.values[stage]),
+                                                           shared_.value_pipe, step_);
       }
       if (--left == 0) break;
       keys.advance();

@@ -10,9 +10,9 @@ namespace regard::hopper {
 
 /// scores = Q Kᵀ, for the 64 queries of `warpgroup`.
 template <class Element, TileShape kShape>
-__device__ void start_scores(float (&scores)[kShape.stored_keys() / 2], SharedAddress queries,
+__device__ void start_scores(Fragment<kShape.stored_keys()>& scores, SharedAddress queries,
                              int warpgroup, SharedAddress keys) {
-  constexpr int kStepBytes = gpu::kWgmmaDepth * kElementBytes;
+  constexpr int kStepBytes = kWgmmaDepth * kElementBytes;
   const auto multiply_panel = [&]<int kChannels>(int panel) {
     constexpr int kRowBytes = kChannels * kElementBytes;
     const SharedAddress own_queries = queries + warpgroup * kRowsPerWarpgroup * kRowBytes;
@@ -20,14 +20,14 @@ __device__ void start_scores(float (&scores)[kShape.stored_keys() / 2], SharedAd
 #pragma unroll
     for (int offset = 0; offset < min(kRowBytes, kShape.depth() * kElementBytes - ahead);
          offset += kStepBytes) {
-      gpu::wgmma_shared<Element>(
-          scores,
-          gpu::matrix_descriptor<kRowBytes>(own_queries, kShape.stored_rows() * ahead + offset),
-          gpu::matrix_descriptor<kRowBytes>(keys, kShape.stored_keys() * ahead + offset),
+      wgmma_shared<Element>(
+          scores.elements,
+          matrix_descriptor<kRowBytes>(own_queries, kShape.stored_rows() * ahead + offset),
+          matrix_descriptor<kRowBytes>(keys, kShape.stored_keys() * ahead + offset),
           panel + offset != 0);
     }
   };
-  gpu::wgmma_fence();
+  wgmma_fence();
 #pragma unroll
   for (int panel = 0; panel < kShape.wide_panels(); ++panel) {
     multiply_panel.template operator()<kWideChannels>(panel);
@@ -35,26 +35,25 @@ __device__ void start_scores(float (&scores)[kShape.stored_keys() / 2], SharedAd
   if constexpr (kShape.narrow_panel() != 0) {
     multiply_panel.template operator()<kShape.narrow_panel()>(kShape.wide_panels());
   }
-  gpu::wgmma_commit();
+  wgmma_commit();
 }
 
 /// output = P V, or output += P V.
 template <class Element, TileShape kShape>
-__device__ void start_output(float (&output)[kShape.own_channels() / 2],
-                             const std::uint32_t (&weights)[kShape.keys / 4], SharedAddress values,
-                             bool accumulate) {
+__device__ void start_output(Fragment<kShape.own_channels()>& output,
+                             const PackedFragment<Element, kShape.keys>& weights,
+                             SharedAddress values, bool accumulate) {
   constexpr int kRowBytes = kShape.value_panel * kElementBytes;
   constexpr int kPanelBytes = TileSizes<kShape>::kValuePanelBytes;
-  gpu::pin(output);
-  gpu::wgmma_fence();
+  pin(output.elements);
+  wgmma_fence();
 #pragma unroll
-  for (int key = 0; key < kShape.keys; key += gpu::kWgmmaDepth) {
-    gpu::wgmma_registers<Element>(
-        output, &weights[key / 4],
-        gpu::matrix_descriptor<kRowBytes, kPanelBytes>(values, key * kRowBytes),
-        accumulate || key != 0);
+  for (int key = 0; key < kShape.keys; key += kWgmmaDepth) {
+    wgmma_registers<Element>(output.elements, weights.block(key),
+                             matrix_descriptor<kRowBytes, kPanelBytes>(values, key * kRowBytes),
+                             accumulate || key != 0);
   }
-  gpu::wgmma_commit();
+  wgmma_commit();
 }
 
 }  // namespace regard::hopper

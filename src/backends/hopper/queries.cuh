@@ -21,13 +21,13 @@ class PlainQueries {
   __device__ const Work& work(std::uint32_t item) const {
     return shared_.work[item % PlainStorage<kShape>::kWorkSlots];
   }
-  __device__ static int first_row(int warp) { return warp * kRowsPerWarp; }
+  __device__ static int first_row(int warp) { return warp * kFragmentRows; }
   __device__ void land() {}
   __device__ void release(std::uint32_t item) { shared_.query_pipe.release(item); }
   __device__ void forget(std::uint32_t /*item*/) {}
 
   __device__ SharedAddress address(std::uint32_t item) const {
-    return gpu::shared_address(&shared_.queries[shared_.query_pipe.stage(item)]);
+    return shared_address(&shared_.queries[shared_.query_pipe.stage(item)]);
   }
 
  private:
@@ -48,7 +48,7 @@ class PackedQueries {
     if (item == 0) fetch(0);
   }
 
-  __device__ const PackedWork& work(std::uint32_t item) const {
+  __device__ const Work& work(std::uint32_t item) const {
     return shared_.work[item % PackedStorage<kShape>::kWorkSlots][kv_head()];
   }
 
@@ -57,16 +57,16 @@ class PackedQueries {
 
   /// Among its work's rows.
   __device__ int first_row(int warp) const {
-    return Team<kShape>(params_).rank() * kShape.rows() +
-           (warp - kv_head() * kWarpsPerHead) * kRowsPerWarp;
+    return TeamOf<kShape>(params_).rank() * kShape.rows() +
+           (warp - kv_head() * kWarpsPerHead) * kFragmentRows;
   }
 
   /// Called by a whole warpgroup before its first product.
   __device__ void land() {
-    gpu::copy_async_wait_all();
-    gpu::fence_async_proxy();
+    copy_async_wait_all();
+    fence_async_proxy();
     if constexpr (kShape.stored_rows() == kRowsPerWarpgroup) {
-      gpu::barrier_sync(kQueriesLanded, gpu::kWarpgroupSize);
+      barrier_sync(kQueriesLanded, kWarpgroupSize);
     } else {
       __syncwarp();  // Taking its turn holds the warpgroup together.
     }
@@ -81,30 +81,28 @@ class PackedQueries {
   /// From a constant address the compiler would make all of the queries' descriptors once, and keep
   /// them in registers that large heads cannot spare. So theirs is read each time.
   __device__ SharedAddress address(std::uint32_t /*item*/) const {
-    return kShape.wide_panels() > 2 ? gpu::warp_uniform(shared_.queries_address)
-                                    : gpu::shared_address(&shared_.queries);
+    return kShape.wide_panels() > 2 ? warp_uniform(shared_.queries_address)
+                                    : shared_address(&shared_.queries);
   }
 
  private:
-  static constexpr int kWarpsPerHead = kShape.rows() / kRowsPerWarp;
+  static constexpr int kWarpsPerHead = kShape.rows() / kFragmentRows;
   static constexpr int kPanelBytes = kShape.stored_rows() * kWideBytes;
 
   __device__ SharedAddress own_rows() const {
-    return gpu::shared_address(&shared_.queries) + warp_ * kRowsPerWarp * kWideBytes;
+    return shared_address(&shared_.queries) + warp_ * kFragmentRows * kWideBytes;
   }
 
   /// A warp without a real row leaves its scores alone, so its queries may be anything.
   __device__ void fetch(std::uint32_t item) {
-    const PackedWork& work = shared_.wait_for_work(item, kv_head());
+    const Work& work = shared_.wait_for_work(item, kv_head());
     const int first = first_row(warp_);
-    const int rows = gpu::warp_uniform(work.rows);
-    if (rows <= first) return;
-    const int lane = gpu::lane_index_here();
-    const int index = first + lane;
-    const std::byte* own = work.query_row(params_, index);
+    if (warp_uniform(work.rows) <= first) return;
+    const int lane = lane_index_here();
+    const std::byte* own = work.address<kTileOf<kShape>>(params_, params_.q, first + lane);
 #pragma unroll 1
-    for (int row = 0; row < kRowsPerWarp; row += kGatheredRows) {
-      gather_rows<kShape.wide_panels(), kPanelBytes>(own_rows(), index < rows ? own : nullptr, row,
+    for (int row = 0; row < kFragmentRows; row += kGatheredRows) {
+      gather_rows<kShape.wide_panels(), kPanelBytes>(own_rows(), own, row,
                                                      params_.head_size * kElementBytes, lane);
     }
   }

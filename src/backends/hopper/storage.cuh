@@ -8,6 +8,7 @@
 
 #include "backends/hopper/params.cuh"
 #include "gpu/arch/pipeline.cuh"
+#include "gpu/tile/fragment.cuh"
 
 namespace regard::hopper {
 
@@ -22,7 +23,7 @@ struct TileSizes {
   static constexpr int kKeyBytes = kShape.stored_keys() * kShape.stored_depth() * kElementBytes;
   static constexpr int kValuePanelBytes = kShape.keys * kShape.value_panel * kElementBytes;
   static constexpr int kValueBytes = kShape.kv_heads * kShape.value_panels() * kValuePanelBytes;
-  static constexpr int kConsumerWarps = kShape.warpgroups * kRowsPerWarpgroup / kRowsPerWarp;
+  static constexpr int kConsumerWarps = kShape.warpgroups * kRowsPerWarpgroup / kFragmentRows;
 };
 
 template <TileShape kShape>
@@ -37,12 +38,12 @@ struct PlainStorage : TileSizes<kShape> {
   TileBytes<Sizes::kQueryBytes> queries[kQueryStages];
   TileBytes<Sizes::kKeyBytes> keys[kShape.stages];
   TileBytes<Sizes::kValueBytes> values[kShape.stages];
-  std::byte staging[Sizes::kConsumerWarps][kRowsPerWarp * kShape.staging_pitch() * kElementBytes];
+  std::byte staging[Sizes::kConsumerWarps][kFragmentRows * kShape.staging_pitch() * kElementBytes];
   Work work[kWorkSlots];
   std::uint32_t discarded[kWarpSize];  // Written and never read.
-  gpu::Pipeline<kQueryStages> query_pipe;
-  gpu::Pipeline<kShape.stages> key_pipe;
-  gpu::Pipeline<kShape.stages> value_pipe;
+  Pipeline<kQueryStages> query_pipe;
+  Pipeline<kShape.stages> key_pipe;
+  Pipeline<kShape.stages> value_pipe;
 
   __device__ void init(const Params& /*params*/) {
     query_pipe.init(Sizes::kConsumerWarps);
@@ -56,7 +57,7 @@ struct PlainStorage : TileSizes<kShape> {
   __device__ void wait_for_values(const Params& /*params*/, std::uint32_t step) {
     value_pipe.wait_full(step);
   }
-  __device__ void release(const Params& /*params*/, gpu::Pipeline<kShape.stages>& ring,
+  __device__ void release(const Params& /*params*/, Pipeline<kShape.stages>& ring,
                           std::uint32_t step) {
     ring.release(step);
   }
@@ -76,7 +77,7 @@ struct Handover {
 template <TileShape kShape>
 struct PackedStorage : TileSizes<kShape> {
   using Sizes = TileSizes<kShape>;
-  using Ring = gpu::Pipeline<kShape.stages>;
+  using Ring = Pipeline<kShape.stages>;
 
   static constexpr int kWorkSlots = 4;
 
@@ -85,13 +86,13 @@ struct PackedStorage : TileSizes<kShape> {
   std::conditional_t<kShape.latent(), Handover<kShape>,
                      TileBytes<std::max(Sizes::kValueBytes, 1)>[kShape.stages]>
       values;
-  PackedWork work[kWorkSlots][kShape.kv_heads];
-  gpu::Pipeline<kWorkSlots> work_pipe;  // All follow it, and the consumers release it.
+  Work work[kWorkSlots][kShape.kv_heads];
+  Pipeline<kWorkSlots> work_pipe;  // All follow it, and the consumers release it.
   Ring key_pipe;
   Ring value_pipe;
   // Of these four, only the full barriers are used.
-  gpu::Pipeline<1> demand;     // The first loader asks the scheduler for more.
-  gpu::Pipeline<1> grid_done;  // All partial results are visible.
+  Pipeline<1> demand;     // The first loader asks the scheduler for more.
+  Pipeline<1> grid_done;  // All partial results are visible.
   Ring widened_keys;
   Ring widened_values;
   std::uint32_t discarded;
@@ -99,9 +100,9 @@ struct PackedStorage : TileSizes<kShape> {
   bool joins;  // Known once the work has ended: the grid has partial results to join.
 
   __device__ void init(const Params& params) {
-    const int consumers = Sizes::kConsumerWarps * Team<kShape>(params).blocks();
+    const int consumers = Sizes::kConsumerWarps * TeamOf<kShape>(params).blocks();
     const int producers = params.box_keys == 0 ? params.loaders : 1;
-    queries_address = gpu::shared_address(&queries);
+    queries_address = shared_address(&queries);
     work_pipe.init(consumers);
     demand.init(1);
     if constexpr (kShape.thin()) grid_done.init(1);
@@ -113,25 +114,25 @@ struct PackedStorage : TileSizes<kShape> {
     }
   }
 
-  __device__ const PackedWork& wait_for_work(std::uint32_t item, int kv_head = 0) {
+  __device__ const Work& wait_for_work(std::uint32_t item, int kv_head = 0) {
     work_pipe.wait_full(item);
     return work[item % kWorkSlots][kv_head];
   }
 
   __device__ void release(const Params& params, Ring& ring, std::uint32_t step) {
-    ring.release_to(Team<kShape>(params).blocks(), step);
+    ring.release_to(TeamOf<kShape>(params).blocks(), step);
   }
 
   // What threads copied reaches the tensor cores only through a fence.
 
   __device__ void wait_for_keys(const Params& params, std::uint32_t step) {
     (params.fp8 ? widened_keys : key_pipe).wait_full(step);
-    if (params.box_keys == 0) gpu::fence_async_proxy();
+    if (params.box_keys == 0) fence_async_proxy();
   }
 
   __device__ void wait_for_values(const Params& params, std::uint32_t step) {
     (params.fp8 ? widened_values : value_pipe).wait_full(step);
-    if (params.box_keys == 0) gpu::fence_async_proxy();
+    if (params.box_keys == 0) fence_async_proxy();
   }
 };
 

@@ -13,19 +13,6 @@ namespace {
 // The engine's stray accesses stay within 128 KB of the base.
 alignas(1024) __device__ std::byte anchor_bytes[256 * 1024];
 
-/// Fetched through the runtime, so that nothing links the driver.
-PFN_cuTensorMapEncodeTiled_v12000 encoder() {
-  static const auto function = [] {
-    void* address = nullptr;
-    gpu::check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &address, 12000,
-                                                     cudaEnableDefault, nullptr),
-                    "cudaGetDriverEntryPointByVersion");
-    if (address == nullptr) fail<DeviceError>("the CUDA driver has no cuTensorMapEncodeTiled");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(address);
-  }();
-  return function;
-}
-
 CUtensorMapSwizzle swizzle_of(Box box) {
   if (!box.swizzled) return CU_TENSOR_MAP_SWIZZLE_NONE;
   if (box.channels == 16) return CU_TENSOR_MAP_SWIZZLE_32B;
@@ -50,15 +37,17 @@ CUtensorMap make_tensor_map(void* anchor, int channels, std::int64_t row_stride,
   const std::array<cuuint32_t, 4> extents{static_cast<cuuint32_t>(box.channels),
                                           static_cast<cuuint32_t>(box.rows), 1, 1};
   const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
+  static const auto encode =
+      gpu::driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   CUtensorMap map;
-  const CUresult status = encoder()(
+  const CUresult status = encode(
       &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), anchor, sizes.data(), strides.data(),
       extents.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_of(box),
       box.long_reads ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
-    fail<DeviceError>("cuTensorMapEncodeTiled failed with error ", status, " for rows of ",
-                      channels, " channels, ", row_stride, " bytes apart");
+    fail<Declined>("the driver refuses a tensor map for rows of ", channels, " channels, ",
+                   row_stride, " bytes apart, with error ", status);
   }
   return map;
 }

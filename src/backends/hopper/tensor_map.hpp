@@ -11,6 +11,10 @@
 // of the `row` axis: a load fills the rest with zeros, and a store drops it. Channels past the head
 // size are clipped in the usual way.
 //
+// cuda.h describes only strides that grow from axis to axis, and no sum that wraps. The hardware
+// needs neither, which tests/python/test_tensor_maps.py checks. A driver that refuses such a map
+// makes this backend decline.
+//
 // The engine touches memory at a map's base even when no box covers it, so the base must be real.
 // It is the anchor: a buffer of ours that nothing else uses.
 #pragma once
@@ -32,7 +36,7 @@ struct Box {
       false;  // L2 fetches 256 bytes at a time, which suits the memory better than 128.
 };
 
-/// The anchor's address on the current device.
+/// The anchor's address in the current context.
 void* find_anchor();
 
 /// For rows of `channels` 16-bit elements, `row_stride` bytes apart.

@@ -1,14 +1,15 @@
 // A kernel's tile, and the shared-memory layout that follows from it.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "core/integers.hpp"
+#include "gpu/tile/tile.hpp"
 
 namespace regard::hopper {
 
 inline constexpr int kElementBytes = 2;
-inline constexpr int kRowsPerWarp = 16;
 inline constexpr int kRowsPerWarpgroup = 64;
 
 /// The widest row that the copy engine and the tensor cores can swizzle.
@@ -39,8 +40,26 @@ struct TileShape {
   /// For decoding: memory sets its pace, and it joins split keys itself.
   constexpr bool thin() const { return kind == Kind::packed && warpgroups == 1; }
 
-  /// Whether two blocks can take neighbouring rows and share each load of keys.
-  constexpr bool can_pair() const { return !plain() && !thin(); }
+  constexpr gpu::Tile tile() const {
+    gpu::Support support = gpu::kBasicSupport;
+    if (!plain()) {
+      support =
+          support.with({Feature::value_size, Feature::mla, Feature::sink, Feature::sparse,
+                        Feature::mm_prefix, Feature::softcap, Feature::alibi, Feature::kv_scale});
+      support.paged = support.fp8 = true;
+    }
+    return {.support = support,
+            .head_size = head_size,
+            .value_size = value_size,
+            .rows = rows(),
+            .keys = keys,
+            .row_step = std::min(rows(), kRowsPerWarpgroup),
+            .blocks_per_sm = blocks_per_sm,
+            .packed = !plain(),
+            .kv_heads = kv_heads,
+            .can_pair = !plain() && !thin(),
+            .joins = thin()};
+  }
 
   constexpr int stored_rows() const { return (latent() ? 1 : warpgroups) * kRowsPerWarpgroup; }
   constexpr int rows() const { return stored_rows() / kv_heads; }  // For each KV head.

@@ -18,19 +18,19 @@ __device__ inline void warm_cache(const Params& params, unsigned warp) {
   const int sequence = static_cast<int>(warp % params.batch.size);
   const int slot = static_cast<int>(warp / params.batch.size);
   if (slot >= slots) return;
-  const Span keys = params.batch.keys.span<gpu::Read::past_l1>(sequence);
-  if (params.batch.queries.span<gpu::Read::past_l1>(sequence).length == 0) return;
+  const Span keys = params.batch.keys.span<Read::past_l1>(sequence);
+  if (params.batch.queries.span<Read::past_l1>(sequence).length == 0) return;
   const KeyRange seen = params.visibility.band.seen_by(keys.length - 1, keys.length);
   const int stride = ceil_div(max(seen.end - seen.begin, 0), slots);
   const int first = seen.begin + slot * stride;
   const int count = min(min(tokens, stride), seen.end - first) * pieces;
   for (int index = lane_index(); index < count; index += kWarpSize) {
-    const gpu::KeyPlace place = params.pages.locate<gpu::Read::past_l1>(
-        params.pages.table.at(sequence), first + index / pieces);
+    const KeyPlace place =
+        params.pages.locate<Read::past_l1>(params.pages.table.at(sequence), first + index / pieces);
     if (!params.pages.holds(place)) continue;
-    const auto fetch = [&](const gpu::Array& array, int bytes) {
+    const auto fetch = [&](const Array& array, int bytes) {
       const std::byte* base = params.pages.base(array, sequence, keys.start, index % pieces);
-      if (bytes != 0) gpu::prefetch_run_to_l2(place.in(array, base), bytes);
+      if (bytes != 0) prefetch_run_to_l2(place.in(array, base), bytes);
     };
     fetch(params.k, key_bytes);
     fetch(params.v, value_bytes);

@@ -9,7 +9,6 @@
 
 #include "backends/hopper/gather.cuh"
 #include "backends/hopper/storage.cuh"
-#include "gpu/arch/fp8.cuh"
 
 namespace regard::hopper {
 
@@ -36,8 +35,8 @@ __device__ void widen_as(std::byte* tile, int warp, int warps) {
 #pragma unroll
       for (int half = 0; half < halves; ++half) {
         const uint4 bytes = loaded[half];
-        at(half, 2 * chunk) = gpu::widen<Element>({bytes.x, bytes.y}, kFormat);
-        at(half, 2 * chunk + 1) = gpu::widen<Element>({bytes.z, bytes.w}, kFormat);
+        at(half, 2 * chunk) = widen<Element>({bytes.x, bytes.y}, kFormat);
+        at(half, 2 * chunk + 1) = widen<Element>({bytes.z, bytes.w}, kFormat);
       }
     }
   }
@@ -53,7 +52,7 @@ __device__ void widen_tile(const Params& params, Ring& loaded, Ring& widened, st
   } else {
     widen_as<Element, __NV_E5M2, kKeys, kPanels>(tile, warp, warps);
   }
-  gpu::fence_async_proxy();
+  fence_async_proxy();
   widened.publish(step);
 }
 
@@ -69,7 +68,7 @@ template <class Element, TileShape kShape>
 __device__ void run_widener(const Params& params, PackedStorage<kShape>& shared, int warp) {
   std::uint32_t step = 0;
   for (std::uint32_t item = 0;; ++item) {
-    const int key_tiles = gpu::warp_uniform(shared.wait_for_work(item).key_tiles);
+    const int key_tiles = warp_uniform(shared.wait_for_work(item).key_tiles);
     if (key_tiles == 0) return;
 #pragma unroll 1
     for (int tile = 0; tile < key_tiles; ++tile, ++step) {

@@ -1,10 +1,9 @@
-// A ring of shared-memory stages, filled by the copy engine and drained by warps.
+// A ring of shared-memory stages, filled by the copy engine and drained by warps. From SM 9.0.
 #pragma once
 
 #include <cstdint>
 
-#include "gpu/arch/cluster.cuh"
-#include "gpu/arch/ptx.cuh"
+#include "gpu/arch/sm90.cuh"
 
 namespace regard::gpu {
 
@@ -17,28 +16,27 @@ class Pipeline {
 
   __device__ void init(int consumer_warps, int producer_warps = 1) {
     for (int i = 0; i < kStages; ++i) {
-      mbarrier_init(shared_address(&full_[i]), producer_warps);
-      mbarrier_init(shared_address(&empty_[i]), consumer_warps);
+      ptx::mbarrier_init(&full_[i], producer_warps);
+      ptx::mbarrier_init(&empty_[i], consumer_warps);
     }
   }
 
   // The producer's side.
 
   /// A new barrier counts the phase before its first as complete, so the first lap never waits.
-  __device__ void wait_empty(std::uint32_t step) {
-    mbarrier_wait(shared_address(&empty_[stage(step)]), lap(step) ^ 1U);
-  }
+  __device__ void wait_empty(std::uint32_t step) { wait(&empty_[stage(step)], lap(step) ^ 1U); }
 
-  __device__ SharedAddress full(std::uint32_t step) { return shared_address(&full_[stage(step)]); }
+  __device__ Mbarrier* full(std::uint32_t step) { return &full_[stage(step)]; }
 
   /// Called by one thread. Returns the barrier that the copies of `bytes` must complete on.
-  __device__ SharedAddress expect(std::uint32_t step, int bytes) {
-    mbarrier_arrive_expecting(full(step), bytes);
+  __device__ Mbarrier* expect(std::uint32_t step, int bytes) {
+    ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, full(step),
+                                   bytes);
     return full(step);
   }
 
   /// Both of those, called by a whole warp.
-  __device__ SharedAddress acquire(std::uint32_t step, int bytes) {
+  __device__ Mbarrier* acquire(std::uint32_t step, int bytes) {
     wait_empty(step);
     if (elect_one()) expect(step, bytes);
     return full(step);
@@ -47,7 +45,7 @@ class Pipeline {
   /// For a stage that a whole warp fills itself, with stores or with `copy_async`.
   __device__ void publish(std::uint32_t step) {
     __syncwarp();
-    if (elect_one()) mbarrier_arrive(full(step));
+    if (elect_one()) ptx::mbarrier_arrive(full(step));
   }
 
   __device__ void publish_copies(std::uint32_t step) {
@@ -57,22 +55,27 @@ class Pipeline {
 
   // The consumers' side, called by whole warps.
 
-  __device__ void wait_full(std::uint32_t step) { mbarrier_wait(full(step), lap(step)); }
+  __device__ void wait_full(std::uint32_t step) { wait(full(step), lap(step)); }
 
   __device__ void release(std::uint32_t step) {
-    if (elect_one()) mbarrier_arrive(shared_address(&empty_[stage(step)]));
+    if (elect_one()) ptx::mbarrier_arrive(&empty_[stage(step)]);
   }
 
   /// Tells the producers in the first `blocks` of the cluster.
   __device__ void release_to(int blocks, std::uint32_t step) {
-    mbarrier_arrive_in_blocks(shared_address(&empty_[stage(step)]), blocks);
+    mbarrier_arrive_in_blocks(&empty_[stage(step)], blocks);
   }
 
  private:
   __device__ static std::uint32_t lap(std::uint32_t step) { return step / kStages % 2; }
 
-  std::uint64_t full_[kStages];
-  std::uint64_t empty_[kStages];
+  __device__ static void wait(Mbarrier* barrier, std::uint32_t parity) {
+    while (!ptx::mbarrier_try_wait_parity(barrier, parity)) {
+    }
+  }
+
+  Mbarrier full_[kStages];
+  Mbarrier empty_[kStages];
 };
 
 }  // namespace regard::gpu

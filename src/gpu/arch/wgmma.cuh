@@ -1,14 +1,11 @@
 // Hopper's warpgroup matrix product: D[64 × N] (+)= A[64 × 16] B[16 × N], asynchronously.
-//
-// Element i of a lane's accumulator is row `lane / 4 + 8 * (i / 2 % 2)` of its warp's 16, and
-// column `8 * (i / 4) + 2 * (lane % 4) + i % 2`. Packing elements 2i and 2i + 1 gives the register
-// form of A, four registers for each 16 columns.
 #pragma once
 
 #include <cstdint>
 #include <type_traits>
 
-#include "gpu/arch/ptx.cuh"
+#include "gpu/arch/math.cuh"
+#include "gpu/arch/memory.cuh"
 
 namespace regard::gpu {
 

@@ -1,13 +1,10 @@
 // Strided arrays whose dtype is known only at run time: for options, and for rare layouts.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-#include <cuda_fp8.h>
-
 #include <cstddef>
 #include <cstdint>
 
+#include "gpu/arch/math.cuh"
 #include "regard/request.hpp"
 #include "regard/tensor.hpp"
 
@@ -37,7 +34,7 @@ struct Array {
   __device__ float real(const std::byte* element) const {
     switch (dtype) {
       case DType::float64:
-        return static_cast<float>(as<double>(element));
+        return saturated(as<double>(element));
       case DType::float16:
         return as<__half>(element);
       case DType::bfloat16:

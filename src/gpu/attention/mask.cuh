@@ -2,10 +2,8 @@
 #pragma once
 
 #include <algorithm>
-#include <cmath>
 #include <cstdint>
 
-#include "gpu/arch/ptx.cuh"
 #include "gpu/attention/array.cuh"
 #include "regard/limits.hpp"
 #include "regard/request.hpp"
@@ -75,27 +73,5 @@ struct Visibility {
     return seen;
   }
 };
-
-/// Sets the hidden scores to -inf in a warp's 16-row accumulator, whose first column is key
-/// `first_key`. The lane's two rows see `rows`, and all 16 see the keys in `common`.
-template <int kCount>
-__device__ void hide_unseen(float (&scores)[kCount], const KeyRange (&rows)[2], KeyRange common,
-                            int first_key) {
-  const int lane_key = first_key + 2 * (lane_index() % 4);
-  // Most edge tiles have one edge, and each comparison costs as much as scaling the score.
-  if (first_key < common.begin) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (column(i) < rows[i / 2 % 2].begin - lane_key) scores[i] = -INFINITY;
-    }
-  }
-  if (first_key + 2 * kCount > common.end) {
-    const int ends[2] = {max(rows[0].end, 0) - lane_key, max(rows[1].end, 0) - lane_key};
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (column(i) >= ends[i / 2 % 2]) scores[i] = -INFINITY;
-    }
-  }
-}
 
 }  // namespace regard::gpu

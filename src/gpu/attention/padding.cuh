@@ -4,38 +4,29 @@
 #include <cmath>
 #include <cstdint>
 
-#include "gpu/arch/ptx.cuh"
-#include "gpu/attention/array.cuh"
-#include "gpu/attention/sequences.cuh"
+#include "gpu/attention/problem.cuh"
 
 namespace regard::gpu {
-
-struct Outputs {
-  const Array& out;
-  const Array& lse;
-  int heads;
-  int size;
-};
 
 /// Gives padding rows zeros and -inf. `warp` of `warps` counts over the whole grid. With
 /// `kVectors`, rows are 16-bit and whole aligned vectors.
 template <bool kVectors = true>
-__device__ void write_padding(const BatchSpans& batch, const Outputs& outputs, int warp,
-                              int warps) {
-  const auto clear = [&outputs](int sequence, int token) {
+__device__ void write_padding(const Problem& problem, int warp, int warps) {
+  const BatchSpans& batch = problem.batch;
+  const Array& out = problem.out;
+  const auto clear = [&](int sequence, int token) {
     constexpr int kStep = kVectors ? 8 : 1;
-    const auto& [out, lse, heads, size] = outputs;
     // Eight lanes share a head, so that a warp writes whole sectors whatever the head size.
-    for (int head = lane_index() / 8; head < heads; head += kWarpSize / 8) {
-      for (int channel = lane_index() % 8 * kStep; channel < size; channel += 8 * kStep) {
+    for (int head = lane_index() / 8; head < problem.heads; head += kWarpSize / 8) {
+      for (int channel = lane_index() % 8 * kStep; channel < problem.value_size;
+           channel += 8 * kStep) {
         if constexpr (kVectors) {
           *reinterpret_cast<uint4*>(out.at(sequence, token, head, channel)) = {};
         } else {
           out.store(out.at(sequence, token, head, channel), 0);
         }
       }
-      if (lse && lane_index() % 8 == 0)
-        *reinterpret_cast<float*>(lse.at(sequence, token, head)) = -INFINITY;
+      if (problem.lse && lane_index() % 8 == 0) problem.write_lse(sequence, token, head, -INFINITY);
     }
   };
   const Sequences& queries = batch.queries;

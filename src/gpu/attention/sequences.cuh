@@ -5,7 +5,8 @@
 #include <cstdint>
 #include <initializer_list>
 
-#include "gpu/arch/ptx.cuh"
+#include "gpu/arch/sm80.cuh"
+#include "gpu/arch/warp.cuh"
 #include "regard/limits.hpp"
 #include "regard/request.hpp"
 

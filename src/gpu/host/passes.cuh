@@ -1,74 +1,63 @@
-// The kernels that run before and after an attention kernel, and the workspace that they share
-// with it. `Params` is that kernel's, in either backend.
+// An attention kernel as a plan runs it: after the listing of keys, and before their joining.
 #pragma once
 
-#include <cuda_runtime_api.h>
-
 #include <cstddef>
+#include <string>
 
-#include "gpu/host/workspace.hpp"
-#include "gpu/schedule/combine.cuh"
-#include "gpu/schedule/key_lists.cuh"
+#include "gpu/host/cost.hpp"
+#include "gpu/host/runtime.hpp"
+#include "gpu/schedule/job.cuh"
 #include "regard/backend.hpp"
 
 namespace regard::gpu {
 
+/// An axis that is never stepped along may have any stride, so it is given 0.
+Array rows_of(const TensorView& tensor);
+
 class Passes {
  public:
-  /// Loads the kernels on the current device. With no `partial_rows`, keys are never split.
-  Passes(const Request& request, int partial_rows) : partial_rows_(partial_rows) {
-    if (splits()) can_wait_ = load_combine();
-    if (request.batch.indices) can_wait_ = load_key_lists();
-    workspace_bytes_ = place(request, nullptr).bytes;
-  }
-
-  bool splits() const { return partial_rows_ != 0; }
-  std::size_t workspace_bytes() const { return workspace_bytes_; }
-
-  /// Gives `params` its arrays in the workspace, and makes the lists of keys.
-  template <class Params>
-  void before(const Request& request, Params& params, const Execution& execution) const {
-    const Arrays arrays = place(request, execution.workspace);
-    params.partials = arrays.partials;
-    params.lists = arrays.lists;
-    if (request.batch.indices && params.batch.size != 0) {
-      launch_key_lists(params.lists, params.batch, params.visibility, request.batch.indices,
-                       static_cast<cudaStream_t>(execution.stream), can_wait_);
-    }
-  }
-
-  struct Joining {
-    bool vector_rows;  // As in `Combine`.
-    bool overlap;      // The attention kernel admits later grids.
+  struct Grid {
+    Kernel kernel;  // Loaded.
+    int resident;   // Blocks that the device should run at once.
+    bool overlap;   // As in `Launch`.
   };
 
-  /// Joins the partial results, if there can be any.
+  /// In the current context. Throws `Declined` for a batch beyond the kernels' 32-bit counts.
+  Passes(const Request& request, const Candidate& candidate, const Grid& grid);
+
+  const Context& context() const { return context_; }
+  int blocks() const { return blocks_; }
+  std::size_t workspace_bytes() const { return workspace_bytes_; }
+  std::string describe() const;
+
+  /// All but what a run's own arrays and stream decide.
+  const Job& job() const { return job_; }
+
+  /// Gives a copy of `job` the rest, and lists its keys.
+  void begin(const Request& request, const Tensors& tensors, const Execution& execution,
+             Job& job) const;
+
+  /// Launches the kernel, whose `Params` are a `Job` that has begun, and joins its results.
   template <class Params>
-  void after(const Params& params, cudaStream_t stream, Joining how) const {
-    if (!splits() || params.batch.size == 0) return;
-    launch_combine({params.partials, params.batch, params.out, params.lse, params.sinks,
-                    params.v_scale, params.heads, params.group, params.value_size, how.vector_rows},
-                   stream, how.overlap && can_wait_);
+  void attend(const Params& params, const Execution& execution) const {
+    const auto stream = static_cast<cudaStream_t>(execution.stream);
+    launch_kernel(grid_.kernel, params, {dim3(blocks_), stream, grid_.overlap, job_.paired ? 2 : 1},
+                  "launching the attention kernel");
+    if (job_.partials.rows != 0 && !params.joins) join(params, stream);
   }
 
  private:
-  struct Arrays {
-    Partials partials;
-    KeyLists lists;
-    std::size_t bytes;
-  };
+  /// Gives `job` its arrays in a workspace, and returns their size.
+  std::size_t place(const Request& request, void* memory, Job& job) const;
+  void join(const Problem& problem, cudaStream_t stream) const;
 
-  Arrays place(const Request& request, void* memory) const {
-    Workspace workspace(memory);
-    const Partials partials = Partials::in(workspace, static_cast<int>(request.batch.size),
-                                           partial_rows_, request.config.value_size);
-    const KeyLists lists = KeyLists::in(workspace, request);
-    return {partials, lists, workspace.bytes()};
-  }
-
-  int partial_rows_;
-  bool can_wait_ = false;
-  std::size_t workspace_bytes_ = 0;
+  Context context_ = Context::current();
+  Candidate candidate_;
+  Grid grid_;
+  Job job_;
+  int blocks_;
+  bool passes_overlap_ = false;
+  std::size_t workspace_bytes_;
 };
 
 }  // namespace regard::gpu

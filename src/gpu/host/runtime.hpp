@@ -1,4 +1,4 @@
-// The CUDA runtime's errors and current device, as exceptions and RAII.
+// The CUDA runtime's errors, and loading and launching kernels.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -21,22 +21,28 @@ inline void check_cuda(cudaError_t status, std::string_view call) {
   fail<DeviceError>(call, " failed: ", cudaGetErrorString(status));
 }
 
-/// Loads a kernel on the current device, so that its first launch need not, and grants it its
+/// A compiled kernel, as the host sees it.
+struct Kernel {
+  const void* function;
+  int threads;
+  int shared_bytes = 0;
+};
+
+/// Loads a kernel in the current context, so that its first launch need not, and grants it its
 /// shared memory. Throws `Declined` where the build has no code for this GPU.
-inline void load_kernel(const void* function, int shared_bytes) {
-  const cudaError_t status =
-      cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+inline void load_kernel(const Kernel& kernel) {
+  const cudaError_t status = cudaFuncSetAttribute(
+      kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.shared_bytes);
   if (status == cudaSuccess) return;
   cudaGetLastError();
   fail<Declined>("its kernel cannot be loaded: ", cudaGetErrorString(status));
 }
 
-/// Loads a kernel that needs no more shared memory. True if it may be launched with `overlap`: code
-/// for GPUs before SM 9.0 cannot wait for another grid.
-inline bool load_small_kernel(const void* function) {
-  load_kernel(function, 0);
+/// Whether a kernel may be launched with `overlap`: code for GPUs before SM 9.0 cannot wait for
+/// another grid.
+inline bool can_overlap(const Kernel& kernel) {
   cudaFuncAttributes attributes{};
-  check_cuda(cudaFuncGetAttributes(&attributes, function), "cudaFuncGetAttributes");
+  check_cuda(cudaFuncGetAttributes(&attributes, kernel.function), "cudaFuncGetAttributes");
   return attributes.ptxVersion >= 90;
 }
 
@@ -48,8 +54,6 @@ inline dim3 grid_size(std::int64_t blocks, std::int64_t rows = 1) {
 
 struct Launch {
   dim3 grid;
-  int threads;
-  int shared_bytes;
   cudaStream_t stream;
   /// The kernel may start while the one before it runs, and calls `wait_for_earlier_grids`.
   bool overlap = false;
@@ -57,13 +61,13 @@ struct Launch {
 };
 
 template <class Params>
-void launch_kernel(const void* function, const Params& params, const Launch& launch,
+void launch_kernel(const Kernel& kernel, const Params& params, const Launch& launch,
                    std::string_view what) {
   std::array<cudaLaunchAttribute, 2> attributes{};
   cudaLaunchConfig_t config{};
   config.gridDim = launch.grid;
-  config.blockDim = dim3(launch.threads);
-  config.dynamicSmemBytes = launch.shared_bytes;
+  config.blockDim = dim3(kernel.threads);
+  config.dynamicSmemBytes = kernel.shared_bytes;
   config.stream = launch.stream;
   config.attrs = attributes.data();
   const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
@@ -77,7 +81,7 @@ void launch_kernel(const void* function, const Params& params, const Launch& lau
     add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(launch.cluster), 1,
                                                            1};
   std::array<void*, 1> arguments{const_cast<Params*>(&params)};  // The runtime only copies it.
-  check_cuda(cudaLaunchKernelExC(&config, function, arguments.data()), what);
+  check_cuda(cudaLaunchKernelExC(&config, kernel.function, arguments.data()), what);
 }
 
 }  // namespace regard::gpu

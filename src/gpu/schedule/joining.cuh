@@ -1,12 +1,11 @@
-// Joining the partial results of a split sequence. `Params` has the fields of `Combine`.
+// Joining the partial results of split sequences.
 #pragma once
 
 #include <cfloat>
-#include <cmath>
+#include <cstddef>
 #include <cstdint>
 
-#include "gpu/attention/logits.cuh"
-#include "gpu/schedule/combine.cuh"
+#include "gpu/attention/finish.cuh"
 
 namespace regard::gpu {
 
@@ -15,74 +14,73 @@ inline constexpr int kInFlight = 8;
 
 /// Four channels of one row, over some of its splits.
 struct PartialSum {
-  float largest = -FLT_MAX;  // The log-sum-exp that the weights are relative to.
-  float total = 0;
+  float scale_log2;
+  RowSum sum{-FLT_MAX, 0};
   float4 out{};
 
-  __device__ void raise_to(float lse) {
-    const float shrink = __expf(largest - lse);
-    largest = lse;
-    total *= shrink;
-    out = {out.x * shrink, out.y * shrink, out.z * shrink, out.w * shrink};
+  __device__ float weight(float max) const { return exp2_approx((max - sum.max) * scale_log2); }
+
+  __device__ void raise_to(float max) {
+    const float before = sum.max;
+    sum.max = max;
+    const float shrink = weight(before);
+    for (float* own : {&sum.total, &out.x, &out.y, &out.z, &out.w}) *own *= shrink;
   }
 
-  __device__ void add(float weight, float4 part) {
-    total += weight;
-    out = {out.x + weight * part.x, out.y + weight * part.y, out.z + weight * part.z,
-           out.w + weight * part.w};
+  /// Adds the splits `first`, `first + step` and so on.
+  __device__ void add(const RowSum* sums, const float* outs, int pitch, int first, int step,
+                      int splits) {
+#pragma unroll 1
+    for (; first < splits; first += kInFlight * step) {
+      float2 theirs[kInFlight];
+      float4 parts[kInFlight];
+      float max = sum.max;
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const int split = first + i * step;
+        const bool real = split < splits;
+        theirs[i] = real ? __ldcg(reinterpret_cast<const float2*>(sums + split)) : float2{-FLT_MAX};
+        parts[i] = real ? __ldcg(reinterpret_cast<const float4*>(outs + split * pitch)) : float4{};
+        max = fmaxf(max, theirs[i].x);
+      }
+      raise_to(max);
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const float w = weight(theirs[i].x);
+        const auto [a, b, c, d] = parts[i];
+        sum.total += w * theirs[i].y;
+        out = {out.x + w * a, out.y + w * b, out.z + w * c, out.w + w * d};
+      }
+    }
   }
 
   /// Both lanes end with the same bits.
   __device__ void join_lane(int distance) {
     const auto other = [distance](float own) { return __shfl_xor_sync(kWholeWarp, own, distance); };
-    raise_to(fmaxf(largest, other(largest)));
-    for (float* own : {&total, &out.x, &out.y, &out.z, &out.w}) *own = __fadd_rn(*own, other(*own));
+    raise_to(fmaxf(sum.max, other(sum.max)));
+    for (float* own : {&sum.total, &out.x, &out.y, &out.z, &out.w})
+      *own = __fadd_rn(*own, other(*own));
+  }
+
+  /// `to` is where `channel` lies.
+  template <bool kVectorRows>
+  __device__ void write(const Problem& problem, std::byte* to, int channel, float factor) const {
+    const float values[] = {out.x * factor, out.y * factor, out.z * factor, out.w * factor};
+    if (kVectorRows || problem.vector_rows) {
+      const auto pair = [&](int i) {
+        return problem.out.dtype == DType::float16 ? pack<__half>(values[i], values[i + 1])
+                                                   : pack<__nv_bfloat16>(values[i], values[i + 1]);
+      };
+      *reinterpret_cast<uint2*>(to) = {pair(0), pair(2)};
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (channel + i < problem.value_size)
+          problem.out.store(to + i * problem.out.strides[3], values[i]);
+      }
+    }
   }
 };
-
-/// Sums the splits `first`, `first + step` and so on.
-__device__ inline PartialSum sum_splits(const float* lses, const float* outs, int pitch, int first,
-                                        int step, int splits) {
-  PartialSum sum;
-#pragma unroll 1
-  for (; first < splits; first += kInFlight * step) {
-    float lse[kInFlight];
-    float4 part[kInFlight];
-    float largest = sum.largest;
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const int split = first + i * step;
-      lse[i] = split < splits ? __ldcg(lses + split) : -INFINITY;
-      part[i] =
-          split < splits ? __ldcg(reinterpret_cast<const float4*>(outs + split * pitch)) : float4{};
-      largest = fmaxf(largest, lse[i]);
-    }
-    sum.raise_to(largest);
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) sum.add(__expf(lse[i] - largest), part[i]);
-  }
-  return sum;
-}
-
-/// Writes the four channels from `channel` on, which lie at `to`.
-template <class Params>
-__device__ void write_joined(const Params& params, std::byte* to, int channel, float4 sum,
-                             float factor) {
-  const float values[] = {sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor};
-  if (params.vector_rows) {
-    const auto pair = [&](int i) {
-      return params.out.dtype == DType::float16 ? pack<__half>(values[i], values[i + 1])
-                                                : pack<__nv_bfloat16>(values[i], values[i + 1]);
-    };
-    *reinterpret_cast<uint2*>(to) = {pair(0), pair(2)};
-  } else {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (channel + i < params.value_size)
-        params.out.store(to + i * params.out.strides[3], values[i]);
-    }
-  }
-}
 
 /// A warp's task is a slice of one row. The more splits, the narrower the slice and the more lanes
 /// share each channel, so the order of the sums depends on the number of splits alone.
@@ -97,55 +95,50 @@ struct SplitSequence {
   }
 
   __device__ SplitSequence of_lane(int lane) const {
-    const auto theirs = [lane](int own) { return __shfl_sync(kWholeWarp, own, lane); };
+    const auto theirs = [lane](int own) { return from_lane(own, lane); };
     return {theirs(sequence),
             {theirs(queries.start), theirs(queries.length)},
             {theirs(cut.splits), theirs(cut.first_row)}};
   }
 
   /// 0 if it was not split. Under garbage lengths its entry may never have been written.
-  template <class Params>
-  __device__ unsigned tasks(const Params& params) const {
-    const Partials& partials = params.partials;
-    const std::int64_t rows = std::int64_t{queries.length} * params.heads;
+  __device__ unsigned tasks(const Problem& problem) const {
+    const Partials& partials = problem.partials;
+    const std::int64_t rows = std::int64_t{queries.length} * problem.heads;
     const bool sound = cut.splits > 1 && cut.first_row >= 0 && rows <= partials.rows &&
                        cut.first_row + rows * cut.splits <= partials.rows;
     return sound ? static_cast<unsigned>(rows) * slices(partials) : 0;
   }
 
   /// `wait` returns once the partial results are visible. All that needs none of them comes first.
-  template <class Params, class Wait>
-  __device__ void join(const Params& params, unsigned task, Wait wait) const {
-    const Partials& partials = params.partials;
+  template <bool kVectorRows, class Wait>
+  __device__ void join(const Problem& problem, unsigned task, Wait wait) const {
+    const Partials& partials = problem.partials;
     const int lanes = 1 << lane_bits();
     const int way = lane_index() >> lane_bits();
     const unsigned row = task / slices(partials);
     const int slice = static_cast<int>(task % slices(partials));
     const int channel = 4 * (slice * lanes + (lane_index() & (lanes - 1)));
     const bool real = channel < partials.pitch;
-    const int token = queries.start + static_cast<int>(row / params.heads);
-    const int head = static_cast<int>(row % params.heads);
+    const int head = static_cast<int>(row % problem.heads);
+    const bool scaled = problem.scores.k_scale.per_head || problem.v_scale.per_head;
+    const RowPlace place{sequence, queries.start + static_cast<int>(row / problem.heads), head,
+                         scaled ? head / problem.group : 0};
     const std::int64_t first = cut.first_row + row * cut.splits;
-    const float* lses = partials.lse + first;
+    const RowSum* sums = partials.sums + first;
     const float* outs = partials.out + first * partials.pitch + channel;
-    std::byte* to = params.out.at(sequence, token, head, channel);
-    float factor = params.v_scale.per_head ? params.v_scale.of_head(head / params.group)
-                                           : params.v_scale.value;
-    asm volatile("" : "+l"(lses), "+l"(outs), "+l"(to));
+    std::byte* to = problem.out.at(sequence, place.token, head, channel);
+    PartialSum sum{problem.scores.scaling_of<kFinishingSupport>(place.kv_head).last_log2};
+    compute_now(sums);
+    compute_now(outs);
+    compute_now(to);
     wait();
 
-    PartialSum sum = sum_splits(lses, outs, partials.pitch, way, kWarpSize >> lane_bits(),
-                                real ? cut.splits : 0);
+    sum.add(sums, outs, partials.pitch, way, kWarpSize >> lane_bits(), real ? cut.splits : 0);
     for (int distance = lanes; distance < kWarpSize; distance *= 2) sum.join_lane(distance);
     if (real && way == 0) {
-      factor *= sum.total == 0 ? 0 : __fdividef(1, sum.total);
-      if (params.sinks || params.lse) {
-        float lse = sum.largest + __logf(sum.total);
-        factor *= add_sink(params.sinks, head, lse);
-        if (params.lse && channel == 0)
-          *reinterpret_cast<float*>(params.lse.at(sequence, token, head)) = lse;
-      }
-      write_joined(params, to, channel, sum.out, factor);
+      sum.write<kVectorRows>(problem, to, channel,
+                             finish_row<kFinishingSupport>(problem, place, sum.sum, channel == 0));
     }
     __syncwarp();
   }
@@ -162,5 +155,43 @@ struct SplitSequence {
     return (partials.pitch / 4 + (1 << lane_bits()) - 1) >> lane_bits();
   }
 };
+
+/// At the end of an attention kernel, which saves a launch. The tasks of all sequences are dealt
+/// round `warps`, of which this is number `task`.
+template <class Wait>
+__device__ void join_batch(const Problem& problem, unsigned task, unsigned warps, Wait wait) {
+#pragma unroll 1
+  for (int first = 0; first < problem.batch.size; first += kWarpSize) {
+    const int sequence = min(first + lane_index(), problem.batch.size - 1);
+    const auto own =
+        SplitSequence::read(problem.partials, sequence, problem.batch.queries.span(sequence));
+    const unsigned tasks = sequence == first + lane_index() ? own.tasks(problem) : 0;
+    const unsigned through = warp_running_sum(tasks);
+    const unsigned all = from_lane(through, kWarpSize - 1);
+#pragma unroll 1
+    for (; task < all; task += warps) {
+      const int owner = first_lane(task < through);
+      own.of_lane(owner).join<true>(problem, task - from_lane(through - tasks, owner), wait);
+    }
+    task -= all;
+  }
+}
+
+/// As a kernel of its own, with a row of blocks for each sequence.
+template <int kWarps>
+__global__ void __launch_bounds__(kWarps* kWarpSize)
+    join_kernel(const __grid_constant__ Problem problem) {
+  const int sequence = static_cast<int>(blockIdx.x);
+  admit_later_grids();
+  const Span queries = problem.batch.queries.span(sequence);
+  wait_for_earlier_grids();
+  if (queries.length == 0) return;
+  const auto split = SplitSequence::read(problem.partials, sequence, queries);
+  const unsigned tasks = split.tasks(problem);
+  for (unsigned task = blockIdx.y * kWarps + threadIdx.x / kWarpSize; task < tasks;
+       task += gridDim.y * kWarps) {
+    split.join<false>(problem, task, [] {});
+  }
+}
 
 }  // namespace regard::gpu

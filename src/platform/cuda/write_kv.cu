@@ -1,7 +1,7 @@
 #include <cstdint>
 
 #include "core/strides.hpp"
-#include "gpu/arch/ptx.cuh"
+#include "gpu/arch/memory.cuh"
 #include "gpu/attention/array.cuh"
 #include "gpu/host/runtime.hpp"
 #include "platform/cuda/operations.hpp"

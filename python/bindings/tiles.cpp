@@ -1,0 +1,95 @@
+// The GPU backends' tiles and costs, for the tests and for bench/fit_costs.py. None of it is API.
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <array>
+#include <bit>
+
+#include "backends/cuda/tiles.hpp"
+#include "backends/hopper/tiles.hpp"
+#include "bindings.hpp"
+#include "core/text.hpp"
+#include "options.hpp"
+
+namespace regard::python {
+namespace {
+
+template <class Costs>
+using Numbers = std::array<double, sizeof(Costs) / sizeof(double)>;
+
+const gpu::Menu& menu_of(const std::string& backend) {
+  if (backend != "hopper" && backend != "cuda") fail("backend '", backend, "' has no tiles");
+  return backend == "hopper" ? hopper::menu() : cuda::menu();
+}
+
+nb::list variants(const std::string& backend) {
+  nb::list all;
+  for (const gpu::Variant& variant : menu_of(backend).variants) {
+    nb::dict entry;
+    entry["name"] = variant.name;
+    entry["head_size"] = variant.tile.head_size;
+    entry["value_size"] = variant.tile.value_size;
+    entry["rows"] = variant.tile.rows;
+    entry["keys"] = variant.tile.keys;
+    entry["packed"] = variant.tile.packed;
+    entry["costs"] = std::bit_cast<Numbers<gpu::TileCosts>>(variant.costs);
+    all.append(entry);
+  }
+  return all;
+}
+
+/// The ways to run one call. Its arrays are never read, and may lie on any device.
+struct Candidates {
+  Candidates(const std::string& backend, nb::handle q, nb::handle k, nb::handle v,
+             const nb::dict& options, const std::vector<std::array<double, 3>>& sequences,
+             int multiprocessors)
+      : menu(menu_of(backend)), device{.compute_capability = 90, .cores = multiprocessors} {
+    Call call("q", q);
+    request = make_request({call.first().view, call.array("k", k).view, call.array("v", v).view},
+                           parse_options(call, options, Access::read).options);
+    listed = gpu::list_candidates(menu, request, device);
+    for (const auto& [count, queries, keys] : sequences) lengths.push_back({count, queries, keys});
+  }
+
+  std::vector<std::string> names() const {
+    std::vector<std::string> all(listed.size());
+    std::ranges::transform(listed, all.begin(), &gpu::Candidate::name);
+    return all;
+  }
+
+  double estimate(std::size_t index, const Numbers<gpu::TileCosts>& tile,
+                  const Numbers<gpu::BackendCosts>& backend) const {
+    gpu::Candidate candidate = listed.at(index);
+    gpu::Variant variant = *candidate.variant;
+    variant.costs = std::bit_cast<gpu::TileCosts>(tile);
+    candidate.variant = &variant;
+    return gpu::estimate(request, lengths.empty() ? gpu::guess_lengths(request) : lengths,
+                         candidate, std::bit_cast<gpu::BackendCosts>(backend), device.cores);
+  }
+
+  const gpu::Menu& menu;
+  DeviceInfo device;
+  Request request;
+  std::vector<gpu::Lengths> lengths;  // The real ones, if given.
+  std::vector<gpu::Candidate> listed;
+};
+
+}  // namespace
+
+void bind_tiles(nb::module_& module) {
+  nb::module_ tiles = module.def_submodule("tiles");
+  tiles.def("variants", variants);
+  tiles.def("force", gpu::force_candidate);
+  nb::class_<Candidates>(tiles, "Candidates")
+      .def(nb::init<const std::string&, nb::handle, nb::handle, nb::handle, const nb::dict&,
+                    const std::vector<std::array<double, 3>>&, int>())
+      .def_prop_ro("names", &Candidates::names)
+      .def_prop_ro("chosen",
+                   [](const Candidates& self) {
+                     return gpu::choose(self.menu, self.request, self.device).name();
+                   })
+      .def("estimate", &Candidates::estimate);
+}
+
+}  // namespace regard::python

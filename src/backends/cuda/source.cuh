@@ -1,0 +1,73 @@
+// A block's item and its planner, kept in shared memory since the products need every register.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backends/cuda/tiles.hpp"
+#include "gpu/schedule/planners.cuh"
+
+namespace regard::cuda {
+
+using namespace gpu;
+
+/// An item, and where its keys and values lie: dense, ragged, paged or gathered.
+struct PlacedWork : Work {
+  const int* list;
+  const std::byte* table_row;
+  const std::byte* k;
+  const std::byte* v;  // From `first_channel` on.
+
+  template <Tile kTile>
+  __device__ KeyPlace locate(const Job& job, int place) const {
+    if (!kTile.support.has(Feature::sparse))
+      return job.pages.locate(table_row, key_at(nullptr, place));
+    return job.pages.locate(table_row, KeyLists::within(key_at(list, place), keys));
+  }
+};
+
+/// `start` and `advance` are called by the block's first warp.
+template <Tile kTile>
+class WorkSource {
+ public:
+  __device__ void start(const Job& job) {
+    const auto planner = Planner::start(Splitter<kTile>::of(job));
+    if (job.partials.cuts != nullptr && blockIdx.x == gridDim.x - 1) planner.record(job);
+    keep(planner, blockIdx.x);
+  }
+
+  __device__ void advance(const Job& job, bool first) {
+    TicketQueue tickets(job.counter, ticket_);
+    if (!first) tickets.draw();
+    Planner planner{common_, own_[lane_index()]};
+    const std::uint32_t ticket = tickets.ticket();
+    const Item<kTile> item = planner.find(job, ticket);
+    keep(planner, ticket);
+    if (!item) tickets.leave();
+    if (lane_index() != 0) return;
+    work_.key_tiles = 0;
+    if (!item) return;
+    const Work work = item.work(job);
+    work_ = {work, work.key_list<kTile>(job), job.pages.table.at(work.sequence),
+             work.base(job, job.k), work.base(job, job.v) + work.first_channel * job.v.strides[3]};
+  }
+
+  __device__ const PlacedWork& work() const { return work_; }
+
+ private:
+  using Planner = BatchPlanner<kTile>;
+
+  __device__ void keep(const Planner& planner, std::uint32_t ticket) {
+    __syncwarp();
+    own_[lane_index()] = planner.own;
+    if (lane_index() == 0) common_ = planner.common, ticket_ = ticket;
+    __syncwarp();
+  }
+
+  typename Planner::Own own_[kWarpSize];
+  typename Planner::Common common_;
+  std::uint32_t ticket_;
+  PlacedWork work_;
+};
+
+}  // namespace regard::cuda

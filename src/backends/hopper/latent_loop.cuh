@@ -1,0 +1,134 @@
+// The main loop of a latent tile. Its 64 rows of 512 channels are more than one warpgroup's
+// registers, so each of two holds half of the channels. The first makes the weights, for both.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+
+#include "backends/hopper/products.cuh"
+#include "backends/hopper/queries.cuh"
+#include "backends/hopper/stores.cuh"
+#include "gpu/attention/scores.cuh"
+#include "gpu/attention/softmax.cuh"
+
+namespace regard::hopper {
+
+template <class Element, TileShape kShape>
+class LatentLoop {
+ public:
+  using Shared = PackedStorage<kShape>;
+
+  __device__ LatentLoop(const Params& params, Shared& shared, int warp)
+      : params_(params),
+        shared_(shared),
+        queries_(params, shared, warp),
+        leads_(warp < 4),
+        first_row_(queries_.first_row(warp % 4)) {}
+
+  __device__ void run() {
+    if (!leads_) barrier_arrive(kTaken, kBoth);
+    for (std::uint32_t item = 0;; ++item) {
+      if (leads_) queries_.wait_for_work(item);
+      const Work& work = shared_.wait_for_work(item);
+      const int key_tiles = warp_uniform(work.key_tiles);
+      if (key_tiles == 0) break;
+      const bool has_rows = warp_uniform(work.rows) > first_row_;
+      if (leads_) {
+        lead(work, key_tiles, has_rows);
+        queries_.release(item);
+      } else {
+        follow(work, key_tiles, has_rows);
+      }
+      write_directly<Element, kShape>(params_, work, first_row_, leads_ ? 0 : kShape.own_channels(),
+                                      softmax_, output_);
+      queries_.forget(item);
+    }
+    if (leads_) barrier_sync(kTaken, kBoth);
+  }
+
+ private:
+  using Softmax = OnlineSoftmax<Element, kShape.keys>;
+
+  // Named barriers around the handover.
+  static constexpr int kGiven = 1;
+  static constexpr int kTaken = 2;
+  static constexpr int kBoth = 2 * kWarpgroupSize;
+
+  __device__ void lead(const Work& work, int key_tiles, bool has_rows) {
+    const ScoreRules<kTileOf<kShape>> rules(params_, work, first_row_);
+    softmax_.reset();
+    int first_key = warp_uniform(work.first_key);
+    queries_.land();
+#pragma unroll 1
+    for (int tile = 0; tile < key_tiles; ++tile, first_key += kShape.keys) {
+      typename Softmax::Scores scores;
+      shared_.wait_for_keys(params_, step_);
+      start_scores<Element, kShape>(scores, shared_address(&shared_.queries), 0, keys());
+      barrier_sync(kTaken, kBoth);
+      wgmma_wait<0>();
+      pin(scores.elements);
+      if (has_rows) {
+        rules.apply(scores, first_row_, first_key);
+        softmax_.next_tile(scores, rules.scale_log2(), weights_, output_,
+                           !softmax_.settled() || rules.rising());
+        for_each_handed(
+            [](uint4& handed, std::uint32_t* own) { handed = {own[0], own[1], own[2], own[3]}; });
+        shared_.values.softmax[twin()] = std::bit_cast<float4>(softmax_.state());
+      }
+      barrier_arrive(kGiven, kBoth);
+      mix(keys(), tile != 0);
+    }
+  }
+
+  __device__ void follow(const Work& work, int key_tiles, bool has_rows) {
+    constexpr int kLeadersBytes = kShape.own_channels() * kElementBytes * kShape.keys;
+    const float scale_log2 = params_.scores.scaling_of<kFinishingSupport>(work.kv_head).last_log2;
+#pragma unroll 1
+    for (int tile = 0; tile < key_tiles; ++tile) {
+      shared_.wait_for_keys(params_, step_);
+      barrier_sync(kGiven, kBoth);
+      if (has_rows) {
+        for_each_handed([](uint4 handed, std::uint32_t* own) {
+          own[0] = handed.x, own[1] = handed.y, own[2] = handed.z, own[3] = handed.w;
+        });
+        softmax_.follow(std::bit_cast<typename Softmax::State>(shared_.values.softmax[twin()]),
+                        scale_log2, output_);
+      }
+      barrier_arrive(kTaken, kBoth);
+      mix(keys() + kLeadersBytes, tile != 0);
+    }
+  }
+
+  /// The weights in shared memory and in registers, four pairs at a time.
+  template <class Visit>
+  __device__ void for_each_handed(Visit visit) {
+#pragma unroll
+    for (int n = 0; n < kShape.keys / 16; ++n)
+      visit(shared_.values.weights[n][twin()], &weights_.pairs[4 * n]);
+  }
+
+  __device__ void mix(SharedAddress values, bool has_output) {
+    start_output<Element, kShape>(output_, weights_, values, has_output);
+    wgmma_wait<0>();
+    pin(output_.elements);
+    shared_.release(params_, shared_.key_pipe, step_++);
+  }
+
+  __device__ SharedAddress keys() const {
+    return shared_address(&shared_.keys[shared_.key_pipe.stage(step_)]);
+  }
+
+  __device__ static int twin() { return static_cast<int>(threadIdx.x) % kWarpgroupSize; }
+
+  const Params& params_;
+  Shared& shared_;
+  PackedQueries<kShape> queries_;  // Only the leaders fetch them.
+  bool leads_;
+  int first_row_;
+  std::uint32_t step_ = 0;  // Key tiles finished.
+  Softmax softmax_{};
+  typename Softmax::Weights weights_{};
+  Fragment<kShape.own_channels()> output_{};
+};
+
+}  // namespace regard::hopper

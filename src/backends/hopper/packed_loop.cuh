@@ -1,0 +1,65 @@
+// The main loop of a packed tile: the heads of a group, with any keys and score options.
+#pragma once
+
+#include "backends/hopper/stores.cuh"
+#include "backends/hopper/warpgroup.cuh"
+#include "gpu/attention/scores.cuh"
+
+namespace regard::hopper {
+
+/// Makes a key tile's weights while the output product of the tile before it runs. False if the
+/// tile must be done again. `rows` are this warp's.
+template <class Element, TileShape kShape>
+__device__ bool weigh_early(Warpgroup<Element, kShape>& own, float scale_log2, int rows) {
+  // As many pairs of weights as the spare registers hold.
+  constexpr int kEarly = kShape.warpgroups > 2 ? 2 : kShape.own_channels() > 128 ? 6 : 12;
+  const auto wait = [&] { own.finish_output_here(); };
+  if (kShape.thin() && rows <= kFragmentRows / 2)
+    return own.softmax.template try_tile<kEarly, 1>(own.scores, scale_log2, own.weights, wait);
+  return own.softmax.template try_tile<kEarly, 2>(own.scores, scale_log2, own.weights, wait);
+}
+
+template <class Element, TileShape kShape>
+__device__ void run_packed_loop(const Params& params, PackedStorage<kShape>& shared, int warp) {
+  Warpgroup<Element, kShape> own(params, shared, warp);
+
+  // The outer loop takes a key tile with every rule. The inner one takes those after it for as long
+  // as they need none, which is nearly all. So the rules, which are much code, exist once.
+  const auto attend = [&](const Work& work, int key_tiles) {
+    const ScoreRules<kTileOf<kShape>> rules(params, work, own.first_row());
+    // In decoding most warps have no rows, and only take part in the products.
+    const int rows = warp_uniform(work.rows) - own.first_row();
+    int first_key = warp_uniform(work.first_key);
+    own.softmax.reset();
+#pragma unroll 1
+    for (int left = key_tiles;;) {
+      if (rows > 0) {
+        rules.apply(own.scores, own.first_row(), first_key);
+        own.softmax.next_tile(own.scores, rules.scale_log2(), own.weights, own.output,
+                              !own.softmax.settled() || rules.rising(), own.has_output);
+      }
+#pragma unroll 1
+      do {
+        if (--left == 0) return;
+        first_key += kShape.keys;
+        own.next_scores();
+        if (left == 1 || !own.softmax.settled() || !rules.leaves(first_key)) {
+          if (left == 1) own.release_queries();
+          own.finish_output();
+          break;
+        }
+      } while (weigh_early(own, rules.scale_log2(), rows));
+    }
+  };
+  own.for_each_item(attend, [&](const Work& work) {
+    if constexpr (kShape.kv_heads == 1) {
+      write_directly<Element, kShape>(params, work, own.first_row(), 0, own.softmax, own.output);
+    } else {
+      Fragment<kShape.value_size> output;
+      own.pick(output, own.output);
+      write_directly<Element, kShape>(params, work, own.first_row(), 0, own.softmax, output);
+    }
+  });
+}
+
+}  // namespace regard::hopper

@@ -1,0 +1,62 @@
+// Tensor cores and asynchronous copies, from SM 8.0.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "gpu/arch/math.cuh"
+#include "gpu/arch/memory.cuh"
+
+namespace regard::gpu {
+
+/// d[16 × 8] += a[16 × 16] b[16 × 8], over a warp; `d` has four elements and `a` four registers.
+template <class Element>
+__device__ inline void mma(float* d, const std::uint32_t* a, std::uint32_t b0, std::uint32_t b1) {
+  if constexpr (std::is_same_v<Element, __half>) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+        "{%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  } else {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+        "{%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  }
+}
+
+/// Loads four 8 × 8 matrices of 16-bit elements; lane `8 * m + r` names row r of matrix m.
+__device__ inline void load_matrices(std::uint32_t (&m)[4], SharedAddress row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(row));
+}
+
+__device__ inline void load_matrices_transposed(std::uint32_t (&m)[4], SharedAddress row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(row));
+}
+
+/// Starts copying 16 bytes, or if not `real`, writing zeros without reading `from`.
+__device__ inline void copy_async(SharedAddress to, const void* from, bool real) {
+  asm volatile(
+      "{.reg .pred ignore; setp.eq.b32 ignore, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, ignore;}" ::"r"(to),
+      "l"(from), "r"(static_cast<int>(real)));
+}
+
+/// Likewise, but reads only the first `bytes`, from 0 to 16.
+__device__ inline void copy_async_part(SharedAddress to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(bytes));
+}
+
+/// Copies a word to shared memory in the background, and leaves its sector in L1.
+__device__ inline void copy_word_through_l1(SharedAddress to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from));
+}
+
+__device__ inline void copy_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+}  // namespace regard::gpu

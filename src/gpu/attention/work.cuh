@@ -1,0 +1,75 @@
+// The item that a block works on: one tile of a sequence's rows, with one run of its keys.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "gpu/attention/problem.cuh"
+
+namespace regard::gpu {
+
+struct Row {
+  int query;  // Within its sequence.
+  int head;
+};
+
+/// With `indices`, a tile holds one query, and what counts as keys here are places in its list.
+struct Work {
+  int key_tiles;  // At least 1, though all its keys be hidden; 0 ends the kernel.
+  int rows;       // That are real, over both blocks of a pair; at least 1.
+  int first_key;  // Of the first key tile.
+  int first_row;  // Within the sequence.
+  Span queries;   // The sequence's.
+  Span keys;
+  int sequence;
+  int head;  // The first.
+  int kv_head;
+  int first_channel;  // Of the values.
+  KeyRange run;       // No other key is read.
+  Cut cut;
+  int split;
+
+  /// Rows past the last real one stand for that one.
+  template <Tile kTile>
+  __device__ Row row(const Problem& problem, int index) const {
+    const int place = first_row + min(index, rows - 1);
+    if constexpr (!kTile.packed) return {place, head};
+    const int query = problem.rows_per_token.divide(place);
+    return {query, head + place - query * problem.rows_per_token.value};
+  }
+
+  /// Where a row lies in `q` or `out`; null if it is not real.
+  template <Tile kTile>
+  __device__ std::byte* address(const Problem& problem, const Array& array, int index) const {
+    const Row place = row<kTile>(problem, index);
+    return index < rows ? array.at(sequence, queries.start + place.query, place.head) : nullptr;
+  }
+
+  template <Tile kTile>
+  __device__ int position(const Problem& problem, int index) const {
+    return keys.length - queries.length + row<kTile>(problem, index).query;
+  }
+
+  /// Where token 0 of block 0 has the keys or values of the tile's KV head `nth`.
+  __device__ const std::byte* base(const Problem& problem, const Array& array, int nth = 0) const {
+    return problem.pages.base(array, sequence, keys.start, kv_head + nth);
+  }
+
+  template <Tile kTile>
+  __device__ std::int64_t listed_token(const Problem& problem) const {
+    return problem.batch.queries.flat_token(sequence, queries.start + row<kTile>(problem, 0).query);
+  }
+
+  /// Null without `indices`.
+  template <Tile kTile>
+  __device__ const int* key_list(const Problem& problem) const {
+    return problem.lists_keys<kTile>() ? problem.lists.of(listed_token<kTile>(problem)) : nullptr;
+  }
+
+  /// The key at a place, given the `key_list`; -1 past the run's end.
+  __device__ int key_at(const int* list, int place) const {
+    return place >= run.end ? -1 : list == nullptr ? place : list[place];
+  }
+};
+
+}  // namespace regard::gpu

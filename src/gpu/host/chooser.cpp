@@ -1,0 +1,84 @@
+#include "gpu/host/chooser.hpp"
+
+#include <algorithm>
+#include <limits>
+
+#include "core/magnitudes.hpp"
+#include "core/text.hpp"
+#include "gpu/host/splitting.hpp"
+
+namespace regard::gpu {
+namespace {
+
+thread_local std::string forced;
+
+}  // namespace
+
+void Menu::add(std::string_view kind, std::string_view suffix, std::size_t kernel, const Tile& tile,
+               bool paired, FittedCosts fitted) {
+  constexpr TileCosts kUnknown{.start = 1e18, .per_item = 1};
+  const std::string name =
+      concat(kind, '-', tile.head_size, '-', tile.rows, 'x', tile.keys, suffix);
+  const auto found = std::ranges::find(fitted, name, &FittedCosts::value_type::first);
+  variants.push_back(
+      {name, kernel, tile, paired, found == fitted.end() ? kUnknown : found->second});
+}
+
+EnumSet<Feature> Menu::features() const {
+  std::uint64_t bits = 0;
+  for (const Variant& variant : variants) bits |= variant.tile.support.features;
+  return EnumSet<Feature>::from_bits(bits);
+}
+
+std::vector<Candidate> list_candidates(const Menu& menu, const Request& request,
+                                       const DeviceInfo& device) {
+  const Config& config = request.config;
+  const Support needed = Support::needed_by(config);
+  std::vector<Candidate> candidates;
+  candidates.reserve(2 * menu.variants.size());
+  for (const Variant& variant : menu.variants) {
+    const Tile& tile = variant.tile;
+    if (!tile.support.covers(needed) || tile.head_size < config.head_size ||
+        (tile.value_size < config.value_size && !tile.slices_values) ||
+        config.num_kv_heads % tile.kv_heads != 0) {
+      continue;
+    }
+    const Fit fit = menu.fit(variant, request, device);
+    if (fit == Fit::no) continue;
+    const bool slow_loads = fit == Fit::with_slow_loads;
+    const bool can_split = most_splits(request, tile) > 1;
+    if (!can_split || !config.batch_invariant) candidates.push_back({&variant, slow_loads, false});
+    if (can_split) candidates.push_back({&variant, slow_loads, true});
+  }
+  return candidates;
+}
+
+Candidate choose(const Menu& menu, const Request& request, const DeviceInfo& device) {
+  if (const auto why = beyond_float32(request)) throw Declined(*why);
+  const std::vector<Candidate> candidates = list_candidates(menu, request, device);
+  if (candidates.empty()) throw Declined("none of its tiles applies all of these options");
+  if (!forced.empty()) {
+    const auto named = std::ranges::find(candidates, forced, &Candidate::name);
+    if (named == candidates.end()) fail<Declined>("the forced tile, ", forced, ", does not fit");
+    return *named;
+  }
+
+  const auto width = [](const Candidate& candidate) { return candidate.variant->tile.head_size; };
+  const int narrowest = width(std::ranges::min(candidates, {}, width));
+  const std::vector<Lengths> lengths = guess_lengths(request);
+  Candidate best = candidates.front();
+  double least = std::numeric_limits<double>::infinity();
+  for (const Candidate& candidate : candidates) {
+    if (width(candidate) > 2 * narrowest) continue;  // Mostly zeros: not worth the host's time.
+    // Whether an invariant plan can split follows its batch, so that may not decide its tile.
+    Candidate judged = candidate;
+    judged.split &= !request.config.batch_invariant;
+    const double cost = estimate(request, lengths, judged, menu.costs, device.cores);
+    if (cost < least) std::tie(best, least) = std::pair(candidate, cost);
+  }
+  return best;
+}
+
+void force_candidate(std::string name) { forced = std::move(name); }
+
+}  // namespace regard::gpu

@@ -1,0 +1,46 @@
+// Choosing a tile, and whether to split keys. It needs no GPU, and any choice is right for any
+// lengths.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "gpu/host/cost.hpp"
+
+namespace regard::gpu {
+
+enum class Fit : std::uint8_t { no, with_slow_loads, yes };
+
+/// What a backend offers.
+struct Menu {
+  std::vector<Variant> variants;
+  BackendCosts costs;
+  /// The backend's own conditions, for a variant whose sizes and `Support` cover the request.
+  Fit (*fit)(const Variant&, const Request&, const DeviceInfo&);
+
+  using FittedCosts = std::span<const std::pair<std::string_view, TileCosts>>;
+
+  /// A variant that `fitted` does not name yet can be forced, but is never preferred.
+  void add(std::string_view kind, std::string_view suffix, std::size_t kernel, const Tile& tile,
+           bool paired, FittedCosts fitted);
+
+  /// Those of any tile.
+  EnumSet<Feature> features() const;
+};
+
+/// Every way to run the request.
+std::vector<Candidate> list_candidates(const Menu& menu, const Request& request,
+                                       const DeviceInfo& device);
+
+/// The one that should finish first. Throws `Declined` if there is none.
+Candidate choose(const Menu& menu, const Request& request, const DeviceInfo& device);
+
+/// For tests and for fitting costs: this thread's plans take the candidate of this name or are
+/// declined, until it is given an empty one.
+void force_candidate(std::string name);
+
+}  // namespace regard::gpu

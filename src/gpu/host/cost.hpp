@@ -1,0 +1,64 @@
+// How long a candidate should take. bench/fit_costs.py fits the constants to timings.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "gpu/tile/tile.hpp"
+#include "regard/request.hpp"
+
+namespace regard::gpu {
+
+/// Times are in nanoseconds, and those of one block are with its SM full.
+struct TileCosts {
+  double start;
+  double per_item;
+  double per_key_tile;
+  double alone;    // The share of those two that is left for a block that has the SM to itself.
+  double resting;  // The share of a key tile's that is left where the tile has no real rows.
+  double per_megabyte;
+};
+
+struct BackendCosts {
+  double slow_loads;  // For each key, where keys are gathered or widened.
+  double tail;        // How much of the longest item is left when the first block runs out of work.
+  double planning;    // To decide on splits.
+  double joining;
+  double joining_apart;    // To launch a kernel for that, needed or not.
+  double per_partial_row;  // For each 128 channels.
+};
+
+/// A tile, and one way to launch its kernel.
+struct Variant {
+  std::string name;
+  std::size_t kernel;  // In its backend's table.
+  Tile tile;
+  bool paired;
+  TileCosts costs;
+};
+
+struct Candidate {
+  const Variant* variant;
+  bool slow_loads;
+  bool split;  // The kernel may split keys, and will if their real lengths call for it.
+
+  std::string name() const { return split ? variant->name + "+split" : variant->name; }
+};
+
+/// Sequences that are taken to be alike.
+struct Lengths {
+  double count;
+  double queries;
+  double keys;
+  bool exact = true;  // Otherwise those are means.
+};
+
+/// The real ones lie on the device, so this goes by the arrays' shapes and the caller's bounds.
+std::vector<Lengths> guess_lengths(const Request& request);
+
+double estimate(const Request& request, std::span<const Lengths> lengths,
+                const Candidate& candidate, const BackendCosts& backend, int multiprocessors);
+
+}  // namespace regard::gpu

@@ -1,0 +1,168 @@
+#include "gpu/host/passes.cuh"
+
+#include <algorithm>
+#include <cfloat>
+#include <cstdint>
+
+#include "gpu/host/counters.cuh"
+#include "gpu/host/splitting.hpp"
+#include "gpu/host/workspace.hpp"
+#include "gpu/schedule/joining.cuh"
+#include "gpu/schedule/listing.cuh"
+
+namespace regard::gpu {
+namespace {
+
+/// So small, and with no shared memory, that a block can start beside the attention kernel's.
+constexpr int kJoiningWarps = 4;
+constexpr int kListingThreads = 512;
+
+Kernel joining() {
+  return {reinterpret_cast<const void*>(join_kernel<kJoiningWarps>), kJoiningWarps * kWarpSize};
+}
+
+Kernel listing() {
+  return {reinterpret_cast<const void*>(listing_kernel<kListingThreads>), kListingThreads};
+}
+
+int counted(std::int64_t count, std::int64_t most, std::string_view what) {
+  if (count > most) fail<Declined>(count, ' ', what, " are not supported; offered: up to ", most);
+  return static_cast<int>(count);
+}
+
+ScoreOptions score_options(const Batch& batch) {
+  const auto covered = [&](int axis) {
+    return static_cast<int>(std::min<std::int64_t>(batch.mask.shape[axis], kMaxTokens));
+  };
+  const bool any = batch.softcap != 0 || batch.alibi_slopes || batch.mask;
+  const auto scale = static_cast<float>(batch.scale * batch.k_scale.value);
+  return {.scaling = Scaling::of(scale, any),
+          .any = any,
+          .softcap = static_cast<float>(batch.softcap),
+          .inverse_softcap = batch.softcap == 0 ? 0 : static_cast<float>(1 / batch.softcap),
+          .k_scale = {scale, Array::of(batch.k_scale.per_head)},
+          .alibi_slopes = Array::of(batch.alibi_slopes),
+          .mask = batch.mask.elements() == 0 ? Array{} : Array::of(batch.mask),
+          .mask_queries = covered(2),
+          .mask_keys = covered(3)};
+}
+
+Job make_job(const Request& request, const Variant& variant) {
+  const auto& [config, batch, tensors, validate] = request;
+  const Tile& tile = variant.tile;
+  Job job{};
+  job.batch = BatchSpans::of(batch);
+  job.heads = config.num_heads;
+  job.kv_heads = config.num_kv_heads;
+  job.group = config.num_heads / config.num_kv_heads;
+  job.head_size = config.head_size;
+  job.value_size = config.value_size;
+  job.vector_rows = !tile.support.has(Feature::unaligned);
+  job.rows_per_token = Divisor::of(rows_per_token(config, tile));
+  job.visibility = Visibility::of(request);
+  job.pages = Pages::of(request);
+  job.sinks = Array::of(batch.sinks);
+  job.v_scale = Scale::of(batch.v_scale);
+  job.scores = score_options(batch);
+  job.head_parts = head_parts(config, tile);
+  job.parts = job.head_parts * value_slices(config, tile);
+  job.key_alignment = 1;
+  job.paired = variant.paired;
+  job.batch_invariant = config.batch_invariant;
+  return job;
+}
+
+}  // namespace
+
+Array rows_of(const TensorView& tensor) {
+  Array array = Array::of(tensor);
+  for (int axis = 0; axis < 3; ++axis) {
+    if (tensor.shape[axis] <= 1 || tensor.elements() == 0) array.strides[axis] = 0;
+  }
+  return array;
+}
+
+Passes::Passes(const Request& request, const Candidate& candidate, const Grid& grid)
+    : candidate_(candidate), grid_(grid), job_(make_job(request, *candidate.variant)) {
+  constexpr std::int64_t kMostItems = 1 << 30;
+  constexpr std::int64_t kMostPartialRows = 1 << 26;  // A warp sums 32 such counts in 32 bits.
+  const Tile& tile = candidate.variant->tile;
+  const std::int64_t splits = candidate.split ? most_splits(request, tile) : 1;
+  const std::int64_t items = most_items(request, tile);
+  counted(std::max(job_.batch_invariant ? items * splits : items,
+                   request.batch.queries.tokens * job_.rows_per_token.value),
+          kMostItems, "query tiles");
+  const int team = job_.paired ? 2 : 1;
+  blocks_ =
+      team * static_cast<int>(std::clamp<std::int64_t>(items * splits, 1, grid.resident / team));
+  job_.fixed_splits = fixed_splits(request, tile, splits, blocks_);
+  if (job_.fixed_splits != 1) {
+    job_.partials.rows =
+        counted(partial_rows(request, tile, splits, blocks_), kMostPartialRows, "partial results");
+  }
+  for (const auto& [used, kernel] : {std::pair(job_.partials.rows != 0, joining()),
+                                     std::pair(request.config.use_sparse, listing())}) {
+    if (!used) continue;
+    load_kernel(kernel);
+    passes_overlap_ = can_overlap(kernel);
+  }
+  Job measured = job_;
+  workspace_bytes_ = place(request, nullptr, measured);
+}
+
+std::string Passes::describe() const {
+  return concat("tile ", candidate_.variant->name, ", on ", blocks_, " blocks",
+                job_.partials.rows != 0 ? ", keys split as needed" : "");
+}
+
+std::size_t Passes::place(const Request& request, void* memory, Job& job) const {
+  Workspace workspace(memory);
+  if (const int rows = job_.partials.rows; rows != 0) {
+    const int pitch = ceil_div(job.value_size, 4) * 4;
+    job.partials = {workspace.take<Cut>(job.batch.size), workspace.take<RowSum>(rows),
+                    workspace.take<float>(std::int64_t{rows} * pitch), rows, pitch};
+  }
+  if (request.batch.indices) {
+    const std::int64_t tokens = query_tokens(request);
+    const std::int64_t length = request.batch.indices.shape[2];
+    job.lists = {workspace.take<int>(tokens * length + 1), workspace.take<int>(tokens),
+                 static_cast<int>(length)};
+  }
+  return workspace.bytes();
+}
+
+void Passes::begin(const Request& request, const Tensors& tensors, const Execution& execution,
+                   Job& job) const {
+  const auto stream = static_cast<cudaStream_t>(execution.stream);
+  job.q = rows_of(tensors.q);
+  job.k = rows_of(tensors.k);
+  job.v = rows_of(tensors.v);
+  job.out = rows_of(tensors.out);
+  job.lse = Array::of(tensors.lse);
+  if (job.fixed_splits != 1) job.counter = ticket_counter(context_, stream);
+  job.joins = candidate_.variant->tile.joins && job.partials.rows != 0 && job.counter != nullptr;
+  place(request, execution.workspace, job);
+  if (!request.batch.indices || job.batch.size == 0) return;
+  launch_kernel(listing(),
+                Listing{job.lists, job.batch, job.visibility, Array::of(request.batch.indices)},
+                {grid_size(job.batch.size, job.batch.mean_queries()), stream, passes_overlap_},
+                "launching the kernel that lists keys");
+}
+
+void Passes::join(const Problem& problem, cudaStream_t stream) const {
+  // A small batch gets a warp for each narrow slice; a large one, about as many as a GPU holds.
+  constexpr std::int64_t kFewBlocks = 256;
+  constexpr std::int64_t kManyBlocks = 1024;
+  const std::int64_t sequences = problem.batch.size;
+  const std::int64_t values =
+      std::int64_t{problem.batch.mean_queries()} * problem.heads * problem.partials.pitch;
+  const std::int64_t narrow = values / (kJoiningWarps * 32);
+  const std::int64_t wide = values / (kJoiningWarps * 256);
+  const std::int64_t each =
+      std::max(std::min(narrow, kFewBlocks / sequences),
+               std::min(wide, std::max(kManyBlocks / sequences, std::int64_t{4})));
+  launch_kernel(joining(), problem, {grid_size(sequences, each), stream, passes_overlap_},
+                "launching the kernel that joins split keys");
+}
+
+}  // namespace regard::gpu

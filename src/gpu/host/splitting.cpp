@@ -1,0 +1,76 @@
+#include "gpu/host/splitting.hpp"
+
+#include <algorithm>
+
+#include "core/integers.hpp"
+#include "gpu/schedule/runs.hpp"
+
+namespace regard::gpu {
+
+std::int64_t query_tokens(const Request& request) {
+  return request.tensors.q.shape[0] * request.tensors.q.shape[1];
+}
+
+int rows_per_token(const Config& config, const Tile& tile) {
+  const int group = tile.packed ? config.num_heads / config.num_kv_heads : 1;
+  return config.use_sparse ? round_up(group, tile.rows) : group;
+}
+
+int head_parts(const Config& config, const Tile& tile) {
+  return tile.packed ? config.num_kv_heads / tile.kv_heads : config.num_heads;
+}
+
+int value_slices(const Config& config, const Tile& tile) {
+  return divide_up(config.value_size, tile.value_size);
+}
+
+std::int64_t most_items(const Request& request, const Tile& tile) {
+  const Config& config = request.config;
+  // Each sequence may end in a short tile.
+  const std::int64_t rows =
+      query_tokens(request) * rows_per_token(config, tile) + request.batch.size * (tile.rows - 1);
+  return rows / tile.rows * head_parts(config, tile) * value_slices(config, tile);
+}
+
+std::int64_t most_splits(const Request& request, const Tile& tile) {
+  const Batch& batch = request.batch;
+  if (!tile.packed || batch.size == 0) return 1;
+  // The caller's bound is only a hint, and must not change an invariant result.
+  if (request.config.batch_invariant) {
+    if (rows_per_token(request.config, tile) > kThinRows) return 1;
+    const int run = kInvariantRun / tile.keys * tile.keys;
+    return std::clamp<std::int64_t>(divide_up(batch.keys.tokens, run), 1, kInvariantSplits);
+  }
+  std::int64_t keys = std::max<std::int64_t>(batch.keys.max_length, 1);
+  if (batch.indices) keys = std::clamp<std::int64_t>(batch.indices.shape[2], 1, keys);
+  if (batch.window.left != Window::kUnbounded) keys = std::min(keys, batch.window.left + tile.rows);
+  return divide_up(keys, shortest_run(tile, 1) * tile.keys);
+}
+
+int fixed_splits(const Request& request, const Tile& tile, std::int64_t splits, int blocks) {
+  const auto& [config, batch, tensors, validate] = request;
+  const bool one_tile_each = batch.queries.tokens * rows_per_token(config, tile) <= tile.rows;
+  if (!tile.joins || !one_tile_each || batch.size == 0 || config.batch_invariant) return 0;
+  const int parts = head_parts(config, tile);
+  if (batch.size == 1) return static_cast<int>(std::clamp<std::int64_t>(blocks / parts, 1, splits));
+  return splits == 1 && batch.size * parts <= blocks ? 1 : 0;
+}
+
+std::int64_t partial_rows(const Request& request, const Tile& tile, std::int64_t splits,
+                          int blocks) {
+  if (splits == 1) return 0;
+  const Config& config = request.config;
+  const std::int64_t tokens = query_tokens(request);
+  if (config.batch_invariant)
+    return std::min(tokens, request.batch.size * kInvariantQueries) * config.num_heads * splits;
+  const std::int64_t mean_rows =
+      divide_up(tokens, request.batch.size) * rows_per_token(config, tile);
+  const std::int64_t per_block =
+      tile.kv_heads * std::min<std::int64_t>(mean_rows * (kPartialRowsPerBlock / kFewestRows),
+                                             std::max(kPartialRowsPerBlock, tile.rows));
+  const std::int64_t all = per_block * divide_up(blocks, value_slices(config, tile));
+  // Rounding up can at most double a sequence's number of runs.
+  return std::min(tokens * config.num_heads * std::min(splits, all), 2 * all);
+}
+
+}  // namespace regard::gpu

@@ -1,0 +1,34 @@
+// A problem, and how the host has laid it over a grid.
+#pragma once
+
+#include "gpu/attention/problem.cuh"
+#include "gpu/schedule/tickets.cuh"
+
+namespace regard::gpu {
+
+struct Job : Problem {
+  TicketCounter* counter;
+  int head_parts;     // Items side by side over the heads.
+  int parts;          // Those, times the slices of the values.
+  int key_alignment;  // A power of two, on which key tiles should begin.
+  int fixed_splits;   // If not 0, the step is so small that the host has scheduled it.
+  bool paired;        // The two blocks of a cluster work on one tile of twice the rows.
+  bool joins;         // The kernel joins its own partial results.
+  bool batch_invariant;
+};
+
+/// The block's place among those that share items.
+template <Tile kTile>
+struct Team {
+  int paired;
+
+  __device__ explicit Team(const Job& job) : paired(kTile.can_pair && job.paired) {}
+
+  __device__ int blocks() const { return 1 + paired; }
+  __device__ int rank() const { return static_cast<int>(blockIdx.x) & paired; }
+  __device__ int rows() const { return kTile.rows << paired; }
+  __device__ unsigned index() const { return blockIdx.x >> paired; }
+  __device__ unsigned count() const { return gridDim.x >> paired; }
+};
+
+}  // namespace regard::gpu

@@ -1,0 +1,48 @@
+// How long a sequence's runs of keys should be. The kernels follow these rules on the real lengths,
+// and the host on its guess of them.
+#pragma once
+
+#include <algorithm>
+
+#include "gpu/tile/tile.hpp"
+
+namespace regard::gpu {
+
+/// A sequence with no more rows than this is thin: it waits for memory, not for arithmetic.
+inline constexpr int kThinRows = 64;
+
+/// Runs may be this much longer than a share, rather than leave a few over for another wave.
+inline constexpr float kRunSlack = 1.125F;
+
+/// Where runs are short, a block makes about this many rows of partial results: eight runs of a
+/// tile with `kFewestRows` or fewer, or fewer runs of a taller one.
+inline constexpr int kPartialRowsPerBlock = 128;
+inline constexpr int kFewestRows = 16;
+
+// Under `batch_invariant` a sequence is split by its own lengths alone, if it is thin and decoding.
+inline constexpr int kInvariantQueries = 4;
+inline constexpr int kInvariantRun = 1024;
+inline constexpr int kInvariantSplits = 16;
+
+/// In key tiles. A partial result costs in proportion to its rows.
+constexpr int shortest_run(const Tile& tile, int rows) {
+  return std::max((tile.shortest_run + 4 * rows) / tile.keys, 1);
+}
+
+/// A block's share is the batch's key tiles over the number of blocks. If runs of about one share
+/// fill the grid evenly, as they do when sequences are alike, nothing is cut finer. Otherwise runs
+/// are short, so that the blocks finish together whatever the order.
+struct RunLengths {
+  float share;  // With the slack.
+  bool uneven;
+
+  /// In key tiles, before rounding up, for a tile with this many real rows.
+  constexpr float of(const Tile& tile, int rows) const {
+    const int part = uneven ? std::clamp(rows, int{kFewestRows}, int{kPartialRowsPerBlock})
+                            : kPartialRowsPerBlock;
+    return std::max(share * static_cast<float>(part) / kPartialRowsPerBlock,
+                    static_cast<float>(shortest_run(tile, rows)));
+  }
+};
+
+}  // namespace regard::gpu

@@ -1,0 +1,58 @@
+// What a kernel's tile declares to the code that all GPU backends share, on the host and the
+// device.
+#pragma once
+
+#include <cstdint>
+
+#include "regard/capabilities.hpp"
+
+namespace regard::gpu {
+
+/// What a tile applies. The shared code compiles only that, and a request goes to no tile that
+/// leaves out something it needs.
+struct Support {
+  std::uint64_t features = 0;  // As `EnumSet::bits`, which can be a template argument.
+  bool paged = false;
+  bool fp8 = false;
+
+  static Support needed_by(const Config& config) {
+    return {required_features(config).bits(), config.block_size.has_value(),
+            is_fp8(config.kv_cache_dtype)};
+  }
+
+  constexpr Support with(EnumSet<Feature> more) const {
+    return {features | more.bits(), paged, fp8};
+  }
+  constexpr bool has(Feature feature) const { return with({feature}).features == features; }
+  constexpr bool covers(Support needed) const {
+    return (needed.features & ~features) == 0 && paged >= needed.paged && fp8 >= needed.fp8;
+  }
+};
+
+/// No tile is compiled without these.
+inline constexpr Support kBasicSupport =
+    Support{}.with({Feature::causal_override, Feature::window, Feature::padding, Feature::lse,
+                    Feature::batch_invariant});
+
+/// What finishing a row depends on, all of which the joining of split keys applies.
+inline constexpr Support kFinishingSupport = Support{}.with({Feature::sink, Feature::kv_scale});
+
+struct Tile {
+  Support support;
+  int head_size;  // Smaller heads are filled with zeros to this.
+  int value_size;
+  int rows;  // For each KV head.
+  int keys;
+  int row_step;  // Rows that work or rest together.
+  int blocks_per_sm;
+  /// Rows are the heads of a group, query after query, and keys can be split. Otherwise they are
+  /// consecutive queries of one head.
+  bool packed = true;
+  int kv_heads = 1;            // Side by side.
+  bool slices_values = false;  // Larger values take several passes.
+  bool can_pair = false;       // Two blocks can take neighbouring rows, and share their keys.
+  bool joins = false;          // The kernel can join its own split keys.
+  int shortest_run = 128;      // Of keys, that is worth its start.
+};
+
+}  // namespace regard::gpu
