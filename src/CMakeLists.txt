@@ -22,7 +22,6 @@ target_sources(regard PRIVATE
   core/write_kv.cpp
   gpu/host/chooser.cpp
   gpu/host/cost.cpp
-  gpu/host/splitting.cpp
   platform/cpu/merge.cpp
   platform/cpu/platform.cpp
   platform/cpu/rotary.cpp

@@ -6,8 +6,8 @@
 #include <array>
 #include <bit>
 
-#include "backends/cuda/tiles.hpp"
-#include "backends/hopper/tiles.hpp"
+#include "backends/cuda/backend.hpp"
+#include "backends/hopper/backend.hpp"
 #include "bindings.hpp"
 #include "core/text.hpp"
 #include "options.hpp"

@@ -1,4 +1,4 @@
-target_sources(regard PRIVATE backend.cpp tiles.cpp)
+target_sources(regard PRIVATE backend.cpp)
 
 if(REGARD_WITH_CUDA)
   target_sources(regard PRIVATE launch.cu float32.cu)

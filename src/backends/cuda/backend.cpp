@@ -1,11 +1,29 @@
 // The constant fallback on NVIDIA GPUs: every feature, in every layout, from SM 7.5.
 #include "backends/cuda/backend.hpp"
 
-#include "backends/cuda/launch.hpp"
+#include "backends/cuda/costs.hpp"
 #include "backends/cuda/tiles.hpp"
 
 namespace regard::cuda {
 namespace {
+
+gpu::Fit fit(const gpu::Variant& variant, const Request& request, const DeviceInfo& device) {
+  const Config& config = request.config;
+  const bool tensor_cores = device.compute_capability >= 80 && size_of(config.dtype) == 2 &&
+                            !config.unaligned && config.head_size % 8 == 0 &&
+                            config.value_size % 8 == 0;
+  if (tensor_cores != (variant.kernel < kShapes.size())) return gpu::Fit::no;
+  return is_fp8(config.kv_cache_dtype) ? gpu::Fit::with_slow_loads : gpu::Fit::yes;
+}
+
+gpu::Menu make_menu() {
+  gpu::Menu all{.variants = {}, .costs = kBackendCosts, .fitted = kTileCosts, .fit = fit};
+  for (const TileShape& shape : kShapes) {
+    all.add(shape.kind == Kind::lean ? "lean" : "general", "", all.variants.size(), shape.tile());
+  }
+  all.add("floats", "", kShapes.size(), kFloatShape.tile());
+  return all;
+}
 
 class CudaBackend final : public Backend {
  public:
@@ -33,6 +51,11 @@ class CudaBackend final : public Backend {
 };
 
 }  // namespace
+
+const gpu::Menu& menu() {
+  static const auto* const all = new gpu::Menu(make_menu());  // Plans may outlive statics.
+  return *all;
+}
 
 std::shared_ptr<const Backend> make_backend() { return std::make_shared<CudaBackend>(); }
 

@@ -3,10 +3,6 @@
 
 namespace regard::cuda {
 
-struct ListedFloats {
-  using Cores = FloatCores;
-};
-
-Kernel float_kernel() { return make_kernel<ListedFloats>(); }
+Kernel float_kernel() { return make_kernel<FloatCores>(); }
 
 }  // namespace regard::cuda

@@ -1,4 +1,4 @@
-// The loads, products and stores of a tile in float32, for any dtype, strides and head size.
+// The loads and products of a tile in float32, for any dtype, strides and head size.
 // Accumulators have the tensor cores' layout, so all else is shared with them.
 #pragma once
 
@@ -60,7 +60,9 @@ class FloatCores {
 
   __device__ void mix(Fragment<kShape.value_size> (&output)[1],
                       Fragment<kShape.keys> (&weights)[1]) const {
-    weights[0].for_each([&](float weight, int half, int column) { staged(half, column) = weight; });
+    weights[0].for_each([&](float weight, int half, int column) {
+      shared_.weights[own_row(half)][lane_column() + column] = weight;
+    });
     __syncwarp();
 #pragma unroll
     for (int first = 0; first < kShape.value_size; first += kWarpSize) {
@@ -80,37 +82,10 @@ class FloatCores {
     }
   }
 
-  /// By way of the warp's weights, so that one loop serves every dtype.
-  __device__ void store(const Fragment<kShape.value_size> (&output)[1]) const {
-    std::byte* to = work_.address<kTile>(job_, job_.out, warp_ * kFragmentRows + lane_index());
-    static_assert(kShape.keys == kWarpSize);
-#pragma unroll
-    for (int first = 0; first < kShape.value_size; first += kWarpSize) {
-      __syncwarp();
-      Fragment<kWarpSize>{}.for_each([&](float /*zero*/, int half, int column) {
-        staged(half, column) = output[0].at(half, first + column);
-      });
-      __syncwarp();
-      const int channel = work_.first_channel + first + lane_index();
-#pragma unroll 1
-      for (int row = 0; row < kFragmentRows; ++row) {
-        std::byte* address = from_lane(to, row);
-        if (address != nullptr && channel < job_.value_size) {
-          job_.out.store(address + channel * job_.out.strides[3],
-                         shared_.weights[warp_ * kFragmentRows + row][lane_index()]);
-        }
-      }
-    }
-  }
-
  private:
   static constexpr int kWarpKeys = kShape.keys / kShape.warps;
 
   __device__ int own_row(int half) const { return warp_ * kFragmentRows + lane_row(half); }
-
-  __device__ float& staged(int half, int column) const {
-    return shared_.weights[own_row(half)][lane_column() + column];
-  }
 
   /// Lane r holds the address of row r. Null rows, and channels from `size` on, become zeros.
   template <int kRows, int kChannels, int kPitch>

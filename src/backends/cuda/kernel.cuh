@@ -1,8 +1,8 @@
 // The kernel: a persistent grid whose blocks each take one item at a time through its keys.
-// `Cores` supplies the loads, products and stores.
+// `Cores` supplies the loads and the products.
 #pragma once
 
-#include "backends/cuda/source.cuh"
+#include "backends/cuda/tensor_cores.cuh"
 #include "gpu/attention/finish.cuh"
 #include "gpu/attention/padding.cuh"
 #include "gpu/attention/scores.cuh"
@@ -53,24 +53,21 @@ __device__ void attend(const Job& job, const PlacedWork& work, typename Cores::S
 
   if (!has_rows) return;
   for_each_strip([&](int strip, int row) {
-    finish_rows<Cores::kTile>(
-        job, work, row, work.first_channel, softmax[strip], output[strip],
-        [&](const FinishedRows& rows) { output[strip].scale_rows(rows.factors); });
+    write_rows<typename Cores::Element, Cores::kTile>(job, work, row, work.first_channel,
+                                                      softmax[strip], output[strip]);
   });
-  if (work.cut.splits == 1) cores.store(output);
 }
 
-/// `Listed::Cores` names the cores: nvcc cannot launch a kernel with a struct as template argument.
-template <class Listed>
-__global__ void __launch_bounds__(Listed::Cores::kShape.threads(),
-                                  Listed::Cores::kShape.blocks_per_sm)
+template <class Cores>
+__global__ void __launch_bounds__(Cores::kShape.threads(), Cores::kShape.blocks_per_sm)
     attention_kernel(const __grid_constant__ Job job) {
-  using Cores = typename Listed::Cores;
   extern __shared__ __align__(16) std::byte shared_bytes[];
   auto& [tiles, source] = *reinterpret_cast<SharedStorage<Cores>*>(shared_bytes);
   constexpr int kWarps = Cores::kShape.warps;
   // Found anew at each use, to save a register.
- const auto warp = [] { return kWarps == 1 ? 0 : warp_uniform(static_cast<int>(threadIdx.x) / kWarpSize); };
+  const auto warp = [] {
+    return kWarps == 1 ? 0 : warp_uniform(static_cast<int>(threadIdx.x) / kWarpSize);
+  };
 
   job.batch.prefetch();
   wait_for_earlier_grids();
@@ -87,12 +84,19 @@ __global__ void __launch_bounds__(Listed::Cores::kShape.threads(),
   }
 }
 
-template <class Listed>
+template <class Cores>
 Kernel make_kernel() {
-  using Cores = typename Listed::Cores;
   constexpr int kBytes = sizeof(SharedStorage<Cores>);
   static_assert(kBytes <= Cores::kMostSharedBytes);
-  return {reinterpret_cast<const void*>(attention_kernel<Listed>), Cores::kShape.threads(), kBytes};
+  return {reinterpret_cast<const void*>(attention_kernel<Cores>), Cores::kShape.threads(), kBytes};
+}
+
+/// Each dtype instantiates this in a file of its own, to build in parallel.
+template <class Element>
+Kernel listed_kernel(std::size_t index) {
+  return [index]<std::size_t... kAll>(std::index_sequence<kAll...>) {
+    return std::array{make_kernel<TensorCores<Element, kAll>>()...}.at(index);
+  }(std::make_index_sequence<kShapes.size()>{});
 }
 
 }  // namespace regard::cuda

@@ -1,7 +1,7 @@
-#include "backends/cuda/launch.hpp"
-
+// Starting a compiled kernel from the host.
 #include <algorithm>
 
+#include "backends/cuda/backend.hpp"
 #include "backends/cuda/tiles.hpp"
 #include "core/tensors.hpp"
 #include "gpu/host/passes.cuh"
@@ -10,7 +10,7 @@ namespace regard::cuda {
 
 using namespace gpu;
 
-/// Defined in instances.cuh and float32.cu.
+/// Defined in kernel.cuh and float32.cu.
 template <class Element>
 Kernel listed_kernel(std::size_t index);
 Kernel float_kernel();

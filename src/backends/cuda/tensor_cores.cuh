@@ -1,4 +1,4 @@
-// The loads, products and stores of a tile, with `cp.async` and `mma.sync`.
+// The loads and products of a tile, with `cp.async` and `mma.sync`.
 #pragma once
 
 #include <cstddef>
@@ -11,18 +11,17 @@
 namespace regard::cuda {
 
 /// Keys load while the previous values are multiplied, and values while their keys are.
-template <class ElementType, TileShape kTileShape>
+template <class ElementType, std::size_t kIndex>
 class TensorCores {
  public:
   using Element = ElementType;
-  static constexpr TileShape kShape = kTileShape;
+  static constexpr TileShape kShape = kShapes[kIndex];
   static constexpr int kMostSharedBytes = 99 * 1024;  // SM 8.6 and 12.0.
   static constexpr Tile kTile = kShape.tile();
 
   /// An odd number of 16-byte chunks in a row puts eight rows in different banks.
   static constexpr int kKeyPitch = 2 * kShape.head_size + 16;
   static constexpr int kValuePitch = 2 * kShape.value_size + 16;
-  static_assert(kShape.value_size <= kShape.head_size, "outputs are staged in the queries' rows");
 
   struct alignas(16) Shared {
     std::byte queries[kShape.rows()][kKeyPitch];
@@ -72,41 +71,14 @@ class TensorCores {
     }
   }
 
-  /// Writes a warp's rows by way of its queries' shared memory, 16 bytes a lane.
-  __device__ void store(const Fragment<kShape.value_size> (&output)[kShape.strips]) const {
-    const int lane = lane_index();
-    auto* rows = &shared_.queries[warp_ * kWarpRows];
-    __syncwarp();
-#pragma unroll
-    for (int strip = 0; strip < kShape.strips; ++strip) {
-#pragma unroll
-      for (int column = 0; column < kShape.value_size; column += 8) {
-        for_each_half([&](int half) {
-          std::byte* row = rows[strip * kFragmentRows + lane_row(half, lane)];
-          reinterpret_cast<std::uint32_t*>(row)[(lane_column(lane) + column) / 2] =
-              output[strip].template packed<Element>(half, column);
-        });
-      }
-    }
-    __syncwarp();
-    std::byte* to = work_.address<kTile>(job_, job_.out, warp_ * kWarpRows + lane);
-    if (to != nullptr) to += 2 * work_.first_channel;
-    const int channels = job_.value_size - work_.first_channel;
-    for_each_chunk<kWarpRows, kShape.value_size>(to, [&](int row, int chunk, std::byte* address) {
-      if (address != nullptr && 8 * chunk < channels) {
-        reinterpret_cast<uint4*>(address)[chunk] = reinterpret_cast<const uint4*>(rows[row])[chunk];
-      }
-    });
-  }
-
  private:
   static constexpr int kWarpRows = kShape.warp_rows();
   static constexpr int kWarpKeys = kShape.keys / kShape.warps;  // That each warp loads.
 
-  /// Visits the 8-channel chunks of a warp's rows, where lane r holds the address of row r.
-  /// Neighbouring lanes take neighbouring chunks.
-  template <int kRows, int kChannels, class Address, class Visit>
-  __device__ static void for_each_chunk(Address own, Visit visit) {
+  /// Lane r holds the address of row r. Null rows, and channels past `channels`, become zeros.
+  /// Neighbouring lanes take neighbouring chunks of eight channels.
+  template <int kRows, int kChannels>
+  __device__ static void copy_rows(std::byte* to, const std::byte* own, int channels) {
     constexpr int kChunks = kChannels / 8;
     constexpr int kLanesPerRow =
         kChunks % 8 != 0 && kRows % 8 == 0 ? (kChunks % 4 == 0 || kRows % 16 != 0 ? 4 : 2) : 8;
@@ -114,23 +86,15 @@ class TensorCores {
 #pragma unroll
     for (int first = 0; first < kRows; first += kWarpSize / kLanesPerRow) {
       const int row = first + lane_index() / kLanesPerRow;
-      const Address address = from_lane(own, row);
+      const std::byte* address = from_lane(own, row);
 #pragma unroll
       for (int base = 0; base < kChunks; base += kLanesPerRow) {
         const int chunk = base + lane_index() % kLanesPerRow;
-        if (base + kLanesPerRow <= kChunks || chunk < kChunks) visit(row, chunk, address);
+        if (base + kLanesPerRow > kChunks && chunk >= kChunks) continue;
+        copy_async(shared_address(to) + row * (2 * kChannels + 16) + 16 * chunk,
+                   address + 16 * chunk, address != nullptr && 8 * chunk < channels);
       }
     }
-  }
-
-  /// Null rows, and channels past `channels`, become zeros.
-  template <int kRows, int kChannels>
-  __device__ static void copy_rows(std::byte* to, const std::byte* own, int channels) {
-    const SharedAddress base = shared_address(to);
-    for_each_chunk<kRows, kChannels>(own, [&](int row, int chunk, const std::byte* address) {
-      copy_async(base + row * (2 * kChannels + 16) + 16 * chunk, address + 16 * chunk,
-                 address != nullptr && 8 * chunk < channels);
-    });
   }
 
   /// Keys or values, which may be fp8.

@@ -4,7 +4,7 @@
 #include <array>
 #include <cstdint>
 
-#include "gpu/host/chooser.hpp"
+#include "gpu/tile/tile.hpp"
 
 namespace regard::cuda {
 
@@ -62,8 +62,8 @@ inline constexpr std::array kShapes{
     TileShape{64, 64, 4, 1, 64, 4, Kind::lean},
     TileShape{80, 80, 4, 1, 64, 4, Kind::lean},
     // Every option.
-    TileShape{64, 64, 4, 1, 64, 4, Kind::general},
-    TileShape{128, 128, 4, 1, 64, 3, Kind::general},
+    TileShape{64, 64, 4, 1, 48, 4, Kind::general},
+    TileShape{128, 128, 4, 1, 48, 3, Kind::general},
     TileShape{256, 256, 4, 1, 32, 2, Kind::general},
     TileShape{576, 192, 4, 1, 16, 1, Kind::general},
     // Decode: a block is one warp, and many blocks an SM keep the loads in flight.
@@ -75,7 +75,5 @@ inline constexpr std::array kShapes{
 
 /// It follows `kShapes` in the menu, and takes any head size at that size's cost.
 inline constexpr TileShape kFloatShape{kMaxHeadSize, 128, 4, 1, 32, 2, Kind::floats};
-
-const gpu::Menu& menu();
 
 }  // namespace regard::cuda

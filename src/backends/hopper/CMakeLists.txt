@@ -1,4 +1,4 @@
-target_sources(regard PRIVATE backend.cpp tiles.cpp)
+target_sources(regard PRIVATE backend.cpp)
 
 if(REGARD_WITH_CUDA)
   # A spill makes ptxas serialise every wgmma, which costs half as much again.

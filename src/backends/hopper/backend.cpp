@@ -2,11 +2,38 @@
 // select for a described GPU.
 #include "backends/hopper/backend.hpp"
 
-#include "backends/hopper/launch.hpp"
+#include <numeric>
+
+#include "backends/hopper/costs.hpp"
 #include "backends/hopper/tiles.hpp"
 
 namespace regard::hopper {
 namespace {
+
+gpu::Fit fit(const gpu::Variant& variant, const Request& request, const DeviceInfo& /*device*/) {
+  const Config& config = request.config;
+  const TileShape& shape = kShapes.at(variant.kernel);
+  if (shape.latent() && !config.use_mla) return gpu::Fit::no;
+  if (variant.paired && config.batch_invariant) return gpu::Fit::no;
+  if (!is_fp8(config.kv_cache_dtype) && box_keys(config, shape.keys) != 0) return gpu::Fit::yes;
+  // Only the copy engine loads for two blocks, or for two KV heads.
+  return variant.paired || shape.kv_heads > 1 ? gpu::Fit::no : gpu::Fit::with_slow_loads;
+}
+
+gpu::Menu make_menu() {
+  gpu::Menu all{.variants = {}, .costs = kBackendCosts, .fitted = kTileCosts, .fit = fit};
+  for (std::size_t index = 0; index < kShapes.size(); ++index) {
+    const TileShape& shape = kShapes.at(index);
+    const char* kind = shape.plain() ? "plain" : shape.latent() ? "latent" : "packed";
+    gpu::Tile tile = shape.tile();
+    all.add(kind, "", index, tile);
+    if (tile.can_pair) all.add(kind, "-paired", index, tile, true);
+    // One decoding block draws all that the memory gives its SM, and fewer need fewer splits.
+    if (shape.thin() && std::exchange(tile.blocks_per_sm, 1) > 1)
+      all.add(kind, "-alone", index, tile);
+  }
+  return all;
+}
 
 class HopperBackend final : public Backend {
  public:
@@ -38,6 +65,22 @@ class HopperBackend final : public Backend {
 };
 
 }  // namespace
+
+const gpu::Menu& menu() {
+  static const auto* const all = new gpu::Menu(make_menu());  // Plans may outlive statics.
+  return *all;
+}
+
+/// If paged, a power of two that divides both a block and a tile.
+int box_keys(const Config& config, int tile_keys) {
+  constexpr int kSmallest = 16;
+  if (config.use_sparse) return 0;
+  if (!config.block_size) return tile_keys;
+  // A window's tiles begin on a box, so a large box wastes keys.
+  const int largest = config.has_window ? 16 : 128;
+  const int keys = std::gcd(std::gcd(*config.block_size, tile_keys), largest);
+  return keys < kSmallest ? 0 : keys;
+}
 
 std::shared_ptr<const Backend> make_backend() { return std::make_shared<HopperBackend>(); }
 

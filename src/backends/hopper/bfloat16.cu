@@ -1,3 +1,3 @@
-#include "backends/hopper/instances.cuh"
+#include "backends/hopper/kernel.cuh"
 
 template regard::gpu::Kernel regard::hopper::listed_kernel<__nv_bfloat16>(std::size_t);

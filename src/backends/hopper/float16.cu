@@ -1,3 +1,3 @@
-#include "backends/hopper/instances.cuh"
+#include "backends/hopper/kernel.cuh"
 
 template regard::gpu::Kernel regard::hopper::listed_kernel<__half>(std::size_t);

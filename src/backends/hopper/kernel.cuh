@@ -90,12 +90,10 @@ __device__ void consume(const Params& params, SharedStorage<kShape>& shared, int
   }
 }
 
-/// The shape comes as `Listed::kShape`: nvcc cannot launch a kernel with a struct as template
-/// argument.
-template <class Element, class Listed>
-__global__ void __maxnreg__(registers_at_launch(Listed::kShape))
+template <class Element, std::size_t kIndex>
+__global__ void __maxnreg__(registers_at_launch(kShapes[kIndex]))
     attention_kernel(const __grid_constant__ Params params) {
-  constexpr TileShape kShape = Listed::kShape;
+  constexpr TileShape kShape = kShapes[kIndex];
   using Shared = SharedStorage<kShape>;
 
   extern __shared__ __align__(1024) std::byte shared_bytes[];
@@ -135,15 +133,23 @@ __global__ void __maxnreg__(registers_at_launch(Listed::kShape))
   }
 }
 
-template <class Element, class Listed>
+template <class Element, std::size_t kIndex>
 Kernel make_kernel() {
-  constexpr TileShape kShape = Listed::kShape;
+  constexpr TileShape kShape = kShapes[kIndex];
   constexpr int kSharedBytesPerSm = 228 * 1024;
   constexpr int kReservedPerBlock = 1024;
   constexpr int kBytes = sizeof(SharedStorage<kShape>);
   static_assert(kShape.blocks_per_sm * (kBytes + kReservedPerBlock) <= kSharedBytesPerSm);
-  return {reinterpret_cast<const void*>(attention_kernel<Element, Listed>), block_threads(kShape),
+  return {reinterpret_cast<const void*>(attention_kernel<Element, kIndex>), block_threads(kShape),
           kBytes};
+}
+
+/// Each dtype instantiates this in a file of its own, to build in parallel.
+template <class Element>
+Kernel listed_kernel(std::size_t index) {
+  return [index]<std::size_t... kAll>(std::index_sequence<kAll...>) {
+    return std::array{make_kernel<Element, kAll>()...}.at(index);
+  }(std::make_index_sequence<kShapes.size()>{});
 }
 
 }  // namespace regard::hopper

@@ -7,7 +7,7 @@
 
 #include "backends/hopper/products.cuh"
 #include "backends/hopper/queries.cuh"
-#include "backends/hopper/stores.cuh"
+#include "gpu/attention/finish.cuh"
 #include "gpu/attention/scores.cuh"
 #include "gpu/attention/softmax.cuh"
 
@@ -39,8 +39,8 @@ class LatentLoop {
       } else {
         follow(work, key_tiles, has_rows);
       }
-      write_directly<Element, kShape>(params_, work, first_row_, leads_ ? 0 : kShape.own_channels(),
-                                      softmax_, output_);
+      write_rows<Element, kTileOf<kShape>>(params_, work, first_row_,
+                                           leads_ ? 0 : kShape.own_channels(), softmax_, output_);
       queries_.forget(item);
     }
     if (leads_) barrier_sync(kTaken, kBoth);

@@ -1,8 +1,8 @@
-#include "backends/hopper/launch.hpp"
-
+// Starting a compiled kernel from the host.
 #include <algorithm>
 #include <array>
 
+#include "backends/hopper/backend.hpp"
 #include "backends/hopper/params.cuh"
 #include "backends/hopper/tiles.hpp"
 #include "core/tensors.hpp"
@@ -11,7 +11,7 @@
 
 namespace regard::hopper {
 
-/// Defined in instances.cuh.
+/// Defined in kernel.cuh.
 template <class Element>
 Kernel listed_kernel(std::size_t index);
 

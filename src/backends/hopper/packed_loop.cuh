@@ -1,8 +1,8 @@
 // The main loop of a packed tile: the heads of a group, with any keys and score options.
 #pragma once
 
-#include "backends/hopper/stores.cuh"
 #include "backends/hopper/warpgroup.cuh"
+#include "gpu/attention/finish.cuh"
 #include "gpu/attention/scores.cuh"
 
 namespace regard::hopper {
@@ -53,11 +53,12 @@ __device__ void run_packed_loop(const Params& params, PackedStorage<kShape>& sha
   };
   own.for_each_item(attend, [&](const Work& work) {
     if constexpr (kShape.kv_heads == 1) {
-      write_directly<Element, kShape>(params, work, own.first_row(), 0, own.softmax, own.output);
+      write_rows<Element, kTileOf<kShape>>(params, work, own.first_row(), 0, own.softmax,
+                                           own.output);
     } else {
       Fragment<kShape.value_size> output;
       own.pick(output, own.output);
-      write_directly<Element, kShape>(params, work, own.first_row(), 0, own.softmax, output);
+      write_rows<Element, kTileOf<kShape>>(params, work, own.first_row(), 0, own.softmax, output);
     }
   });
 }

@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include "backends/hopper/tensor_map.hpp"
-#include "backends/hopper/tile_shape.hpp"
+#include "backends/hopper/tiles.hpp"
 #include "gpu/arch/sm90.cuh"
 #include "gpu/attention/work.cuh"
 #include "gpu/schedule/job.cuh"

@@ -1,7 +1,7 @@
 // The main loop of a plain tile: consecutive queries of one head, with no score options.
 #pragma once
 
-#include "backends/hopper/stores.cuh"
+#include "backends/hopper/staging.cuh"
 #include "backends/hopper/warpgroup.cuh"
 #include "gpu/attention/scores.cuh"
 

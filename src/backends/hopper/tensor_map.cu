@@ -37,10 +37,8 @@ CUtensorMap make_tensor_map(void* anchor, int channels, std::int64_t row_stride,
   const std::array<cuuint32_t, 4> extents{static_cast<cuuint32_t>(box.channels),
                                           static_cast<cuuint32_t>(box.rows), 1, 1};
   const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
-  static const auto encode =
-      gpu::driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   CUtensorMap map;
-  const CUresult status = encode(
+  const CUresult status = REGARD_DRIVER(cuTensorMapEncodeTiled, 12000)(
       &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), anchor, sizes.data(), strides.data(),
       extents.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_of(box),
       box.long_reads ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

@@ -32,8 +32,7 @@ struct Box {
   int channels;
   int rows;
   bool swizzled = true;
-  bool long_reads =
-      false;  // L2 fetches 256 bytes at a time, which suits the memory better than 128.
+  bool long_reads = false;  // L2 fetches 256 bytes at a time, which suits the memory.
 };
 
 /// The anchor's address in the current context.

@@ -1,12 +1,93 @@
-// The tiles that are compiled. Host code only, so the choice among them is tested anywhere.
+// The tiles that are compiled, and the shared-memory layout that follows from each. Host code only,
+// so the choice among them is tested anywhere.
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <cstdint>
 
-#include "backends/hopper/tile_shape.hpp"
-#include "gpu/host/chooser.hpp"
+#include "core/integers.hpp"
+#include "gpu/tile/tile.hpp"
 
 namespace regard::hopper {
+
+inline constexpr int kElementBytes = 2;
+inline constexpr int kRowsPerWarpgroup = 64;
+
+/// The widest row that the copy engine and the tensor cores can swizzle.
+inline constexpr int kWideChannels = 64;
+inline constexpr int kWideBytes = kWideChannels * kElementBytes;
+
+enum class Kind : std::uint8_t {
+  plain,   // Rows are consecutive queries of one head, and keys are consecutive tokens.
+  packed,  // Rows are the heads of a group, query after query. Takes any keys and options.
+  latent,  // Likewise, but the values lie in the keys, and two warpgroups share their channels.
+};
+
+/// A tile's channels lie in panels: boxes whose swizzled rows are 16, 32 or 64 wide.
+struct TileShape {
+  int head_size;   // Smaller heads are filled with zeros to this.
+  int warpgroups;  // That compute, each on 64 rows.
+  int keys;
+  int blocks_per_sm = 1;
+  int value_panel = kWideChannels;
+  int stages = 2;  // Of keys, and of values.
+  Kind kind = Kind::plain;
+  int value_size = head_size;
+  int kv_heads = 1;  // Side by side in each product. Each warp keeps the columns of its own.
+
+  constexpr bool plain() const { return kind == Kind::plain; }
+  constexpr bool latent() const { return kind == Kind::latent; }
+
+  /// For decoding: memory sets its pace, and it joins split keys itself.
+  constexpr bool thin() const { return kind == Kind::packed && warpgroups == 1; }
+
+  constexpr gpu::Tile tile() const {
+    gpu::Support support = gpu::kBasicSupport;
+    if (!plain()) {
+      support =
+          support.with({Feature::value_size, Feature::mla, Feature::sink, Feature::sparse,
+                        Feature::mm_prefix, Feature::softcap, Feature::alibi, Feature::kv_scale});
+      support.paged = support.fp8 = true;
+    }
+    return {.support = support,
+            .head_size = head_size,
+            .value_size = value_size,
+            .rows = rows(),
+            .keys = keys,
+            .row_step = std::min(rows(), kRowsPerWarpgroup),
+            .blocks_per_sm = blocks_per_sm,
+            .packed = !plain(),
+            .kv_heads = kv_heads,
+            .can_pair = !plain() && !thin(),
+            .joins = thin()};
+  }
+
+  constexpr int stored_rows() const { return (latent() ? 1 : warpgroups) * kRowsPerWarpgroup; }
+  constexpr int rows() const { return stored_rows() / kv_heads; }  // For each KV head.
+
+  /// The columns of the two products, in one warpgroup.
+  constexpr int stored_keys() const { return keys * kv_heads; }
+  constexpr int own_channels() const {
+    return latent() ? value_size / warpgroups : value_size * kv_heads;
+  }
+
+  /// Queries and keys have wide panels. A plain tile has one narrow panel for what is left.
+  constexpr int depth() const { return round_up(head_size, 16); }
+  constexpr int stored_depth() const {
+    return plain() ? depth() : round_up(depth(), kWideChannels);
+  }
+  constexpr int wide_panels() const { return stored_depth() / kWideChannels; }
+  constexpr int narrow_panel() const { return stored_depth() % kWideChannels; }
+
+  /// Values have panels of one width, since one product spans them all.
+  constexpr int value_panels() const {
+    return latent() ? 0 : round_up(value_size, value_panel) / value_panel;
+  }
+
+  /// Staged output rows are padded where eight of them would share banks badly.
+  constexpr int staging_pitch() const { return head_size % 32 == 0 ? head_size + 8 : head_size; }
+};
 
 inline constexpr int kLargestHead = 256;  // Apart from latent attention's.
 inline constexpr TileShape kLatentShape{576, 2, 64, 1, kWideChannels, 2, Kind::latent, 512};
@@ -46,8 +127,6 @@ inline constexpr std::array kShapes{
     packed(256, 256, 2, 64, 1, 2),   //
     kLatentShape,
 };
-
-const gpu::Menu& menu();
 
 /// The keys in one box of the copy engine; 0 if they must be gathered one by one.
 int box_keys(const Config& config, int tile_keys);

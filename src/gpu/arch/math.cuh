@@ -17,8 +17,11 @@ __device__ inline float exp2_approx(float x) {
   return y;
 }
 
-/// Rounds toward zero, which keeps a finite number finite.
-__device__ inline float saturated(double x) { return __double2float_rz(x); }
+/// A double is rounded toward zero, which keeps a finite number finite.
+template <class T>
+__device__ float to_float(T x) {
+  return std::is_same_v<T, double> ? __double2float_rz(double(x)) : static_cast<float>(x);
+}
 
 /// Rounds two numbers to `Element` and packs them, the first in the low half.
 template <class Element>
@@ -45,6 +48,26 @@ __device__ uint4 widen(uint2 bytes, __nv_fp8_interpretation_t format) {
   };
   return {pair(bytes.x), pair(bytes.x >> 16U), pair(bytes.y), pair(bytes.y >> 16U)};
 }
+
+/// Division by a number that the host knows, as one multiplication.
+struct Divisor {
+  int value = 1;
+  std::uint32_t multiplier = 1;
+  int shift = 0;
+
+  /// The multiplier is 2^shift / value, rounded up; its error is too small to show below 2^31.
+  static Divisor of(int value) {
+    const int shift = 31 + static_cast<int>(std::bit_width(static_cast<unsigned>(value) - 1));
+    return {value, static_cast<std::uint32_t>(((std::uint64_t{1} << shift) + value - 1) / value),
+            shift};
+  }
+
+  /// For a `dividend` that is not negative.
+  __device__ int divide(int dividend) const {
+    return static_cast<int>(std::uint64_t{static_cast<std::uint32_t>(dividend)} * multiplier >>
+                            shift);
+  }
+};
 
 /// Has values computed by this point, where the compiler would put it off until their use.
 __device__ inline void compute_now(float2& values) {

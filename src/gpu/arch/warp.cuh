@@ -10,12 +10,18 @@ inline constexpr unsigned kWholeWarp = 0xffffffffU;
 
 __device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 
-/// For code outside a kernel's hot loop: what is computed from it cannot be hoisted and kept in
+/// For code outside a kernel's hot loop: what is computed from these cannot be hoisted and kept in
 /// registers throughout.
 __device__ inline int lane_index_here() {
   unsigned lane = 0;
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
   return static_cast<int>(lane % kWarpSize);
+}
+
+__device__ inline unsigned grid_blocks_here() {
+  unsigned blocks = 0;
+  asm volatile("mov.u32 %0, %%nctaid.x;" : "=r"(blocks));
+  return blocks;
 }
 
 template <class T>

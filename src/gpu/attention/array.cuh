@@ -30,56 +30,30 @@ struct Array {
     return data + i * strides[0] + j * strides[1] + k * strides[2] + l * strides[3];
   }
 
-  /// Reads an element of a floating-point array.
-  __device__ float real(const std::byte* element) const {
-    switch (dtype) {
-      case DType::float64:
-        return saturated(as<double>(element));
-      case DType::float16:
-        return as<__half>(element);
-      case DType::bfloat16:
-        return as<__nv_bfloat16>(element);
-      case DType::float8_e4m3:
-        return static_cast<float>(as<__nv_fp8_e4m3>(element));
-      case DType::float8_e5m2:
-        return static_cast<float>(as<__nv_fp8_e5m2>(element));
-      default:
-        return as<float>(element);
-    }
+  /// Calls `use<T>()` with the type of a floating-point array's elements.
+  template <class Use>
+  __device__ auto with_type(Use use) const {
+    if (dtype == DType::float64) return use.template operator()<double>();
+    if (dtype == DType::float16) return use.template operator()<__half>();
+    if (dtype == DType::bfloat16) return use.template operator()<__nv_bfloat16>();
+    if (dtype == DType::float8_e4m3) return use.template operator()<__nv_fp8_e4m3>();
+    if (dtype == DType::float8_e5m2) return use.template operator()<__nv_fp8_e5m2>();
+    return use.template operator()<float>();
   }
 
-  /// Reads an element of an int32 or int64 array.
-  __device__ std::int64_t index(const std::byte* element) const {
-    return dtype == DType::int64 ? as<std::int64_t>(element) : as<std::int32_t>(element);
+  __device__ float real(const std::byte* element) const {
+    return with_type([=]<class T>() { return to_float(*reinterpret_cast<const T*>(element)); });
   }
 
   /// Rounds to nearest; fp8 saturates.
   __device__ void store(std::byte* element, float value) const {
-    switch (dtype) {
-      case DType::float64:
-        return put<double>(element, value);
-      case DType::float16:
-        return put<__half>(element, value);
-      case DType::bfloat16:
-        return put<__nv_bfloat16>(element, value);
-      case DType::float8_e4m3:
-        return put<__nv_fp8_e4m3>(element, value);
-      case DType::float8_e5m2:
-        return put<__nv_fp8_e5m2>(element, value);
-      default:
-        return put<float>(element, value);
-    }
+    with_type([=]<class T>() { *reinterpret_cast<T*>(element) = T(value); });
   }
 
- private:
-  template <class T>
-  __device__ static T as(const std::byte* element) {
-    return *reinterpret_cast<const T*>(element);
-  }
-
-  template <class T>
-  __device__ static void put(std::byte* element, float value) {
-    *reinterpret_cast<T*>(element) = T(value);
+  /// Reads an element of an int32 or int64 array.
+  __device__ std::int64_t index(const std::byte* element) const {
+    return dtype == DType::int64 ? *reinterpret_cast<const std::int64_t*>(element)
+                                 : *reinterpret_cast<const std::int32_t*>(element);
   }
 };
 

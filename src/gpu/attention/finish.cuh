@@ -91,4 +91,53 @@ __device__ void finish_rows(const Problem& problem, const Work& work, int first_
   store(finished);
 }
 
+/// The lanes that share a row store it, 16 channels at a time. Neighbours trade a word, so that
+/// each has eight bytes and the four a whole sector.
+template <class Element, int kChannels>
+__device__ void store_sectors(std::byte* to, int channels, const Fragment<kChannels>& output,
+                              int half, float factor, int lane) {
+  const bool odd = lane % 2 != 0;
+  const int lane_channel = (odd ? 8 : 0) + (lane & 2) * 2;
+  Element* own = reinterpret_cast<Element*>(to) + lane_channel;
+#pragma unroll
+  for (int channel = 0; channel < kChannels; channel += 16) {
+    const std::uint32_t low = output.template packed<Element>(half, channel, factor);
+    const std::uint32_t high = output.template packed<Element>(half, channel + 8, factor);
+    const std::uint32_t theirs = __shfl_xor_sync(kWholeWarp, odd ? low : high, 1);
+    const uint2 four{odd ? theirs : low, odd ? high : theirs};
+    if (channel < channels - lane_channel) *reinterpret_cast<uint2*>(own + channel) = four;
+  }
+}
+
+/// Finishes rows and stores them from their registers. With `Element` float, `out` may have any
+/// dtype and strides.
+template <class Element, Tile kTile, class Softmax, int kChannels>
+__device__ void write_rows(const Problem& problem, const Work& work, int first_row,
+                           int first_channel, const Softmax& softmax,
+                           const Fragment<kChannels>& output) {
+  const Array& out = problem.out;
+  const auto store = [&](const FinishedRows& rows) {
+    const int lane = lane_index_here();
+    for_each_half([&](int half) {
+      if (lane_row(half, 0) >= rows.count) return;
+      const auto [sequence, token, head, kv_head] = rows.places[half];
+      const int channels =
+          lane_row(half, lane) < rows.count ? problem.value_size - first_channel : 0;
+      if constexpr (std::is_same_v<Element, float>) {
+        std::byte* to = out.at(sequence, token, head, first_channel + lane_column(lane));
+#pragma unroll
+        for (int n = 0; n < kChannels / 4; ++n) {
+          const int column = n / 2 * 8 + n % 2;
+          if (column < channels - lane_column(lane))
+            out.store(to + column * out.strides[3], output.at(half, column) * rows.factors[half]);
+        }
+      } else {
+        store_sectors<Element>(out.at(sequence, token, head) + first_channel * sizeof(Element),
+                               channels, output, half, rows.factors[half], lane);
+      }
+    });
+  };
+  finish_rows<kTile>(problem, work, first_row, first_channel, softmax, output, store);
+}
+
 }  // namespace regard::gpu

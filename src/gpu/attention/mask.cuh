@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "gpu/attention/array.cuh"
+#include "gpu/attention/sequences.cuh"
 #include "regard/limits.hpp"
 #include "regard/request.hpp"
 
@@ -72,6 +73,19 @@ struct Visibility {
     }
     return seen;
   }
+};
+
+/// `indices`, made into lists that a kernel can follow without checking them. Each query token has
+/// the keys that it sees: sorted, without repeats, and then -1s.
+struct KeyLists {
+  int* keys;  // Null without `indices`.
+  int* counts;
+  int length;
+
+  /// Under garbage offsets two sequences can share a token, and one find the other's list there.
+  __device__ static int within(int key, Span keys) { return key < keys.length ? key : -1; }
+
+  __device__ int* of(std::int64_t flat_token) const { return keys + flat_token * length; }
 };
 
 }  // namespace regard::gpu

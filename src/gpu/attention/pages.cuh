@@ -5,7 +5,6 @@
 #include <cstdint>
 
 #include "gpu/attention/array.cuh"
-#include "gpu/attention/divisor.cuh"
 #include "gpu/attention/sequences.cuh"
 #include "regard/request.hpp"
 

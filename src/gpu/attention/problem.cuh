@@ -7,8 +7,6 @@
 #include <numbers>
 
 #include "gpu/attention/array.cuh"
-#include "gpu/attention/divisor.cuh"
-#include "gpu/attention/key_lists.cuh"
 #include "gpu/attention/mask.cuh"
 #include "gpu/attention/pages.cuh"
 #include "gpu/attention/partials.cuh"

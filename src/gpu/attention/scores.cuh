@@ -112,7 +112,7 @@ class ScoreRules {
   __device__ void add_alibi(Scores& scores, int first_row, int first_key) const {
     const Array& all = problem_.scores.alibi_slopes;
     const int top = work_.row<kTile>(problem_, first_row).query;
- const int position = work_.position<kTile>(problem_, first_row);
+    const int position = work_.position<kTile>(problem_, first_row);
     float slopes[2];
     float below[2];
     for_each_half([&](int half) {
@@ -137,25 +137,21 @@ class ScoreRules {
       const auto [query, head] = row(first_row, half);
       entries[half] = mask.at(work_.sequence, head, min(query, options.mask_queries - 1));
     });
-    const auto offset_of = [&](int key) { return min(max(key, 0), options.mask_keys - 1) * mask.strides[3]; };
-    const auto add = [&]<class Entry>(float (*term_of)(Entry)) {
+    const auto offset_of = [&](int key) {
+      return min(max(key, 0), options.mask_keys - 1) * mask.strides[3];
+    };
+    const auto add = [&]<class Entry>() {
       for_each_key(scores, first_key, offset_of, [&](float& score, int half, std::int64_t offset) {
-        const float term = term_of(*reinterpret_cast<const Entry*>(entries[half] + offset));
+        const Entry entry = *reinterpret_cast<const Entry*>(entries[half] + offset);
+        float term = to_float(entry);
+        if constexpr (std::is_integral_v<Entry>) term = entry == 0 ? -INFINITY : 0;
         score = term == -INFINITY ? term : score + term;
       });
     };
-    switch (mask.dtype) {
-      case DType::boolean:
-        return add(+[](std::uint8_t visible) { return visible == 0 ? -INFINITY : 0; });
-      case DType::float16:
-        return add(+[](__half term) { return __half2float(term); });
-      case DType::bfloat16:
-        return add(+[](__nv_bfloat16 term) { return __bfloat162float(term); });
-      case DType::float32:
-        return add(+[](float term) { return term; });
-      default:
-        return add(saturated);
-    }
+    if (mask.dtype == DType::boolean) return add.template operator()<std::uint8_t>();
+    mask.with_type([&]<class Entry>() {
+      if constexpr (sizeof(Entry) > 1) add.template operator()<Entry>();
+    });
   }
 
   __device__ void hide_unseen(Scores& scores, int first_row, int first_key) const {

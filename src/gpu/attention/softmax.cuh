@@ -140,7 +140,8 @@ class OnlineSoftmax {
   /// For scores that are at most `max`.
   __device__ void weigh_searched(Scores& scores, float scale, Weights& weights, float (&sums)[2]) {
     float offsets[2] = {offset(0, scale), offset(1, scale)};
-    const bool small = __all_sync(kWholeWarp, fmaxf(fabsf(offsets[0]), fabsf(offsets[1])) < kLargestOffset);
+    const bool small =
+        __all_sync(kWholeWarp, fmaxf(fabsf(offsets[0]), fabsf(offsets[1])) < kLargestOffset);
     settle(small);
     if (__builtin_expect(!small, 0)) {
       scores.for_each([&](float& score, int half, int /*column*/) { score -= state_.max[half]; });

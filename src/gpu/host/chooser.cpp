@@ -5,7 +5,7 @@
 
 #include "core/magnitudes.hpp"
 #include "core/text.hpp"
-#include "gpu/host/splitting.hpp"
+#include "gpu/host/bounds.hpp"
 
 namespace regard::gpu {
 namespace {
@@ -15,11 +15,11 @@ thread_local std::string forced;
 }  // namespace
 
 void Menu::add(std::string_view kind, std::string_view suffix, std::size_t kernel, const Tile& tile,
-               bool paired, FittedCosts fitted) {
-  constexpr TileCosts kUnknown{.start = 1e18, .per_item = 1};
+               bool paired) {
+  constexpr TileCosts kUnknown{1e18, 1, 0, 1, 1, 0};
   const std::string name =
       concat(kind, '-', tile.head_size, '-', tile.rows, 'x', tile.keys, suffix);
-  const auto found = std::ranges::find(fitted, name, &FittedCosts::value_type::first);
+  const auto found = std::ranges::find(fitted, name, &NamedCosts::first);
   variants.push_back(
       {name, kernel, tile, paired, found == fitted.end() ? kUnknown : found->second});
 }

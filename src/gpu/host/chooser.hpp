@@ -6,7 +6,6 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include "gpu/host/cost.hpp"
@@ -19,14 +18,13 @@ enum class Fit : std::uint8_t { no, with_slow_loads, yes };
 struct Menu {
   std::vector<Variant> variants;
   BackendCosts costs;
+  std::span<const NamedCosts> fitted;
   /// The backend's own conditions, for a variant whose sizes and `Support` cover the request.
   Fit (*fit)(const Variant&, const Request&, const DeviceInfo&);
 
-  using FittedCosts = std::span<const std::pair<std::string_view, TileCosts>>;
-
   /// A variant that `fitted` does not name yet can be forced, but is never preferred.
   void add(std::string_view kind, std::string_view suffix, std::size_t kernel, const Tile& tile,
-           bool paired, FittedCosts fitted);
+           bool paired = false);
 
   /// Those of any tile.
   EnumSet<Feature> features() const;

@@ -8,12 +8,13 @@ namespace regard::gpu {
 /// Throws `DeviceError` if the driver has no function of this name.
 void* driver_address(const char* name);
 
-/// A function of the driver as it was in CUDA 12.0, with its type from cudaTypedefs.h. It is
-/// fetched through the runtime, so that nothing links the driver. Keep the result in a static.
-template <class Function>
-Function driver_function(const char* name) {
-  return reinterpret_cast<Function>(driver_address(name));
-}
+/// A function of the driver, fetched once through the runtime so that nothing links the driver.
+/// `version` is that of its type in cudaTypedefs.h, as of CUDA 12.0.
+#define REGARD_DRIVER(name, version)                                   \
+  [] {                                                                 \
+    static void* const address = ::regard::gpu::driver_address(#name); \
+    return reinterpret_cast<PFN_##name##_v##version>(address);         \
+  }()
 
 /// Loaded kernels and their attributes, device statics and events each belong to one context.
 struct Context {

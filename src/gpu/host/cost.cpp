@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "gpu/host/splitting.hpp"
+#include "gpu/host/bounds.hpp"
 #include "gpu/schedule/runs.hpp"
 
 namespace regard::gpu {

@@ -1,6 +1,7 @@
 // How long a candidate should take. bench/fit_costs.py fits the constants to timings.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <span>
 #include <string>
@@ -20,6 +21,8 @@ struct TileCosts {
   double resting;  // The share of a key tile's that is left where the tile has no real rows.
   double per_megabyte;
 };
+
+using NamedCosts = std::pair<std::string_view, TileCosts>;
 
 struct BackendCosts {
   double slow_loads;  // For each key, where keys are gathered or widened.

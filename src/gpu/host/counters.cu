@@ -1,12 +1,11 @@
-#include "gpu/host/counters.cuh"
-
+// The counters that persistent grids draw their tickets from.
 #include <cstddef>
 #include <map>
 #include <mutex>
 #include <optional>
 #include <utility>
 
-#include "gpu/host/runtime.hpp"
+#include "gpu/host/passes.cuh"
 
 namespace regard::gpu {
 namespace {

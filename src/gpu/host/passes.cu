@@ -4,8 +4,7 @@
 #include <cfloat>
 #include <cstdint>
 
-#include "gpu/host/counters.cuh"
-#include "gpu/host/splitting.hpp"
+#include "gpu/host/bounds.hpp"
 #include "gpu/host/workspace.hpp"
 #include "gpu/schedule/joining.cuh"
 #include "gpu/schedule/listing.cuh"

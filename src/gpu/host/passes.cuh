@@ -14,6 +14,11 @@ namespace regard::gpu {
 /// An axis that is never stepped along may have any stride, so it is given 0.
 Array rows_of(const TensorView& tensor);
 
+/// A counter that only launches in this stream's order use: one for each stream, and one for each
+/// stream within each graph capture, since a graph may be replayed anywhere. So a plan needs no
+/// workspace and may run on many streams at once. Null once the context's pool is spent.
+TicketCounter* ticket_counter(const Context& context, cudaStream_t stream);
+
 class Passes {
  public:
   struct Grid {
@@ -41,7 +46,7 @@ class Passes {
   template <class Params>
   void attend(const Params& params, const Execution& execution) const {
     const auto stream = static_cast<cudaStream_t>(execution.stream);
-    launch_kernel(grid_.kernel, params, {dim3(blocks_), stream, grid_.overlap, job_.paired ? 2 : 1},
+    launch_kernel(grid_.kernel, params, {dim3(blocks_), stream, grid_.overlap, job_.paired},
                   "launching the attention kernel");
     if (job_.partials.rows != 0 && !params.joins) join(params, stream);
   }

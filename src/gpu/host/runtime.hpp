@@ -57,29 +57,23 @@ struct Launch {
   cudaStream_t stream;
   /// The kernel may start while the one before it runs, and calls `wait_for_earlier_grids`.
   bool overlap = false;
-  int cluster = 1;  // Blocks in each.
+  bool paired = false;  // Blocks form clusters of two.
 };
 
 template <class Params>
 void launch_kernel(const Kernel& kernel, const Params& params, const Launch& launch,
                    std::string_view what) {
   std::array<cudaLaunchAttribute, 2> attributes{};
-  cudaLaunchConfig_t config{};
-  config.gridDim = launch.grid;
-  config.blockDim = dim3(kernel.threads);
-  config.dynamicSmemBytes = kernel.shared_bytes;
-  config.stream = launch.stream;
-  config.attrs = attributes.data();
-  const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
-    attributes.at(config.numAttrs).id = id;
-    return attributes.at(config.numAttrs++).val;
-  };
-  if (launch.overlap)
-    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed =
-        1;
-  if (launch.cluster > 1)
-    add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(launch.cluster), 1,
-                                                           1};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {2, 1, 1};
+  const cudaLaunchConfig_t config{launch.grid,
+                                  dim3(kernel.threads),
+                                  static_cast<std::size_t>(kernel.shared_bytes),
+                                  launch.stream,
+                                  &attributes.at(launch.overlap ? 0 : 1),
+                                  (launch.overlap ? 1U : 0) + (launch.paired ? 1 : 0)};
   std::array<void*, 1> arguments{const_cast<Params*>(&params)};  // The runtime only copies it.
   check_cuda(cudaLaunchKernelExC(&config, kernel.function, arguments.data()), what);
 }

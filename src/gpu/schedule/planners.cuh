@@ -8,7 +8,7 @@
 namespace regard::gpu {
 
 /// Which sequences a queue of tickets holds.
-enum Queue : std::uint8_t { kWide, kThin, kAll };
+enum Intake : std::uint8_t { kWide, kThin, kAll };
 
 /// For any batch. It walks 32 sequences at a time, a lane for each.
 ///
@@ -22,7 +22,7 @@ template <Tile kTile>
 struct BatchPlanner {
   struct Common {
     Splitter<kTile> splitter;
-    Queue queue;
+    Intake queue;
     int group;  // The first of the 32 sequences in hand.
     std::uint32_t group_end;
     std::uint32_t partial_rows;  // Given out so far.
@@ -34,7 +34,7 @@ struct BatchPlanner {
     std::uint32_t first_ticket;
   } own;
 
-  __device__ static BatchPlanner start(const Splitter<kTile>& splitter, Queue queue = kAll) {
+  __device__ static BatchPlanner start(const Splitter<kTile>& splitter, Intake queue = kAll) {
     return {{splitter, queue, -kWarpSize}};
   }
 
@@ -59,7 +59,7 @@ struct BatchPlanner {
                   {theirs(keys.start), theirs(keys.length)}};
     item.cut = splits_any() ? Cut{theirs(own.cut.splits), theirs(own.cut.first_row)} : Cut{1, 0};
     order(job, ticket - theirs(own.first_ticket), item);
- return item;
+    return item;
   }
 
   /// Writes down every sequence's cut, for the joining.
@@ -178,13 +178,14 @@ class FixedPlanner {
 template <Tile kTile, class Serve>
 __device__ void serve_queues(const Job& job, const Splitter<kTile>& splitter, Serve serve) {
   const Team<kTile> team(job);
-  const bool two = kTile.rows > kThinRows && splitter.mixed && !team.paired && job.counter != nullptr;
+  const bool two =
+      kTile.rows > kThinRows && splitter.mixed && !team.paired && job.counter != nullptr;
   const int own = static_cast<int>(blockIdx.x % 2);
 #pragma unroll 1
   for (int queue = two ? own : kAll;; queue ^= 1) {
     TicketQueue tickets(job.counter, team.index(), queue == kAll ? team.count() : 0, queue % 2);
     if (queue != kAll) tickets.draw();
-    auto planner = BatchPlanner<kTile>::start(splitter, static_cast<Queue>(queue));
+    auto planner = BatchPlanner<kTile>::start(splitter, static_cast<Intake>(queue));
     serve(planner, tickets);
     if (queue != own) break;
   }

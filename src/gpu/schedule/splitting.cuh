@@ -110,8 +110,8 @@ struct Splitter {
 template <Tile kTile>
 struct Item {
   int sequence = -1;  // The ticket is past the last.
-  int tile;  // Among the sequence's.
-  int part;  // Counts heads, then slices of the values, then runs of keys.
+  int tile;           // Among the sequence's.
+  int part;           // Counts heads, then slices of the values, then runs of keys.
   Sequence<kTile> spans;
   Cut cut;  // No splits at all: there is nothing to do.
 

@@ -1,30 +1,37 @@
-#include "gpu/host/splitting.hpp"
+// Bounds on the items and splits that a request can make, which size its grid and its workspace.
+#pragma once
 
 #include <algorithm>
+#include <cstdint>
 
 #include "core/integers.hpp"
 #include "gpu/schedule/runs.hpp"
+#include "regard/request.hpp"
 
 namespace regard::gpu {
 
-std::int64_t query_tokens(const Request& request) {
+/// With the padding.
+inline std::int64_t query_tokens(const Request& request) {
   return request.tensors.q.shape[0] * request.tensors.q.shape[1];
 }
 
-int rows_per_token(const Config& config, const Tile& tile) {
+/// With `indices` each query has its own keys, and so its own tiles.
+inline int rows_per_token(const Config& config, const Tile& tile) {
   const int group = tile.packed ? config.num_heads / config.num_kv_heads : 1;
   return config.use_sparse ? round_up(group, tile.rows) : group;
 }
 
-int head_parts(const Config& config, const Tile& tile) {
+/// The items that lie side by side over the heads.
+inline int head_parts(const Config& config, const Tile& tile) {
   return tile.packed ? config.num_kv_heads / tile.kv_heads : config.num_heads;
 }
 
-int value_slices(const Config& config, const Tile& tile) {
+inline int value_slices(const Config& config, const Tile& tile) {
   return divide_up(config.value_size, tile.value_size);
 }
 
-std::int64_t most_items(const Request& request, const Tile& tile) {
+/// The most items that valid lengths can make before any keys are split.
+inline std::int64_t most_items(const Request& request, const Tile& tile) {
   const Config& config = request.config;
   // Each sequence may end in a short tile.
   const std::int64_t rows =
@@ -32,7 +39,8 @@ std::int64_t most_items(const Request& request, const Tile& tile) {
   return rows / tile.rows * head_parts(config, tile) * value_slices(config, tile);
 }
 
-std::int64_t most_splits(const Request& request, const Tile& tile) {
+/// The most runs that one tile's keys can be cut into.
+inline std::int64_t most_splits(const Request& request, const Tile& tile) {
   const Batch& batch = request.batch;
   if (!tile.packed || batch.size == 0) return 1;
   // The caller's bound is only a hint, and must not change an invariant result.
@@ -47,7 +55,9 @@ std::int64_t most_splits(const Request& request, const Tile& tile) {
   return divide_up(keys, shortest_run(tile, 1) * tile.keys);
 }
 
-int fixed_splits(const Request& request, const Tile& tile, std::int64_t splits, int blocks) {
+/// For a step so small that the host can schedule it, the runs of each sequence; else 0. Here and
+/// below, `splits` is `most_splits` or, for a plan that does not split, 1.
+inline int fixed_splits(const Request& request, const Tile& tile, std::int64_t splits, int blocks) {
   const auto& [config, batch, tensors, validate] = request;
   const bool one_tile_each = batch.queries.tokens * rows_per_token(config, tile) <= tile.rows;
   if (!tile.joins || !one_tile_each || batch.size == 0 || config.batch_invariant) return 0;
@@ -56,8 +66,9 @@ int fixed_splits(const Request& request, const Tile& tile, std::int64_t splits, 
   return splits == 1 && batch.size * parts <= blocks ? 1 : 0;
 }
 
-std::int64_t partial_rows(const Request& request, const Tile& tile, std::int64_t splits,
-                          int blocks) {
+/// The rows of partial results that a plan sets aside.
+inline std::int64_t partial_rows(const Request& request, const Tile& tile, std::int64_t splits,
+                                 int blocks) {
   if (splits == 1) return 0;
   const Config& config = request.config;
   const std::int64_t tokens = query_tokens(request);
