@@ -35,13 +35,14 @@ class Fault(NamedTuple):
 
 REFERENCE = "src/backends/reference/backend.cpp"
 WALK, ROWS = "src/backends/cpu/kernel/walk.hpp", "src/backends/cpu/kernel/rows.hpp"
-HOPPER, CUDA = "src/backends/hopper/launch.cu", "src/backends/cuda/launch.cu"
+PASSES = "src/gpu/host/passes.cu"
 GRAPH_KEY, SLOTS = "src/backends/cudnn/graph_key.cpp", "src/backends/cudnn/slots.cu"
 
-VISIBILITY = "gpu::Visibility::of(request);"
-WIDER = f"{VISIBILITY} ++params.visibility.band.left;"
-LAUNCH = "passes_.before(request(), params, execution);"
-NARROWED = f"for (auto& stride : params.v.strides) stride = static_cast<unsigned>(stride); {LAUNCH}"
+VISIBILITY = "Visibility::of(request);"
+WIDER = f"{VISIBILITY} ++job.visibility.band.left;"
+SCALE = "batch.scale * batch.k_scale.value"
+VALUES = "job.v = rows_of(tensors.v);"
+NARROWED = f"{VALUES} for (auto& stride : job.v.strides) stride = static_cast<unsigned>(stride);"
 OFFSET = "sequence * place.sequence_stride + start * place.token_stride"
 
 FAULTS = [
@@ -60,12 +61,12 @@ FAULTS = [
     Fault("cpu", "scale", WALK, "call.batch.scale * ", ""),
     Fault("cpu", "k_scale", WALK, " * scale_at(call.batch.k_scale, kv_head)", ""),
     Fault("cpu", "32-bit offset", ROWS, "starts[i] + offset", "starts[i] + unsigned(offset)"),
-    Fault("hopper", "window", HOPPER, VISIBILITY, WIDER),
-    Fault("hopper", "scale", HOPPER, "scale_log2(batch.scale)", "scale_log2(1)"),
-    Fault("hopper", "32-bit offset", HOPPER, LAUNCH, NARROWED),
-    Fault("cuda", "window", CUDA, VISIBILITY, WIDER),
-    Fault("cuda", "scale", CUDA, "scale_log2(batch.scale)", "scale_log2(1)"),
-    Fault("cuda", "32-bit offset", CUDA, LAUNCH, NARROWED),
+    Fault("hopper", "window", PASSES, VISIBILITY, WIDER),
+    Fault("hopper", "scale", PASSES, SCALE, "batch.k_scale.value"),
+    Fault("hopper", "32-bit offset", PASSES, VALUES, NARROWED),
+    Fault("cuda", "window", PASSES, VISIBILITY, WIDER),
+    Fault("cuda", "scale", PASSES, SCALE, "batch.k_scale.value"),
+    Fault("cuda", "32-bit offset", PASSES, VALUES, NARROWED),
     Fault("cudnn", "window", GRAPH_KEY, "kUnbounded : reach;", "kUnbounded : reach + (reach > 0);"),
     Fault("cudnn", "scale", GRAPH_KEY, ".scale = scale,", ".scale = 1,"),
     Fault("cudnn", "32-bit offset", SLOTS, f"{OFFSET};", f"({OFFSET}) & 0x7fffffff;"),

@@ -88,8 +88,9 @@ class Case:
         """q, k and v of a uniform row as [batch, tokens, heads, size]."""
         return [array.unflatten(0, (self.batch, -1)) for array in self.packed]
 
-    def _normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, dtype=self.dtype, device=self.device, generator=self._random)
+    def _normal(self, *shape: int, stored: torch.dtype | None = None) -> Tensor:
+        values = torch.randn(shape, dtype=self.dtype, device=self.device, generator=self._random)
+        return values.to(stored or self.dtype)
 
     def _fused(self) -> tuple[Tensor, ...]:
         row = self.row
@@ -106,7 +107,7 @@ class Case:
             slots = [int(self.block_table.max()) + 1, row.block_size]
 
         def cache(size: int) -> Tensor:
-            return self._normal(*slots, row.kv_heads, size).to(FP8 if row.fp8 else self.dtype)
+            return self._normal(*slots, row.kv_heads, size, stored=FP8 if row.fp8 else None)
 
         q, k = self._normal(self.q_starts[-1], row.heads, row.head_size), cache(row.head_size)
         return q, k, k[..., : self.value_size] if row.mla else cache(self.value_size)
@@ -129,3 +130,13 @@ class Case:
         first, length = (array.to(self.device)[:, None] for array in self.spans)
         pick, count = torch.arange(top_k, device=self.device), length.clamp(max=top_k)
         return torch.where(pick < count, first + pick * length // count.clamp(min=1), -1).int()
+
+
+class UnfilledCase(Case):
+    """For asking how a row would be run: q, k and v have addresses and no values."""
+
+    def __init__(self, row: Workload) -> None:
+        super().__init__(row, "cpu")
+
+    def _normal(self, *shape: int, stored: torch.dtype | None = None) -> Tensor:
+        return torch.empty(shape, dtype=stored or self.dtype)

@@ -30,15 +30,15 @@ def sequences_for(backend, length, heads=2):
 
 
 def add_to_scores(sequences, offsets):
-    """Adds offsets [keys, heads] through channel 0, at the default scale of 1/8.
+    """Adds offsets [keys, heads] through the last channel, at the default scale of 1/8.
 
     Some rows get half of it, none or its opposite, since neighbouring rows share a warp's choice
     of when to rescale.
     """
     factors = sequences.q.new_tensor([1, 1, 0.5, 1, 0, 1, -1])
     rows = torch.arange(len(sequences.q), device=factors.device)
-    sequences.q[:, :, 0] = 8 * factors[rows % len(factors), None]
-    sequences.k[:, :, 0] = offsets
+    sequences.q[:, :, -1] = 8 * factors[rows % len(factors), None]
+    sequences.k[:, :, -1] = offsets
 
 
 @each_dtype

@@ -1,0 +1,1 @@
+"""Timing the candidates of the GPU backends, and fitting their costs."""

@@ -1,0 +1,86 @@
+"""The time of every candidate of a row."""
+
+import dataclasses
+import itertools
+import random
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from harness import own, rows, timing
+from harness.case import Case
+from regard._core import tiles
+from regard._workloads import Workload
+
+BACKENDS = ("hopper", "cuda")
+EFFORT = timing.Effort(copies=1, calls=4, graph_microseconds=1_500, warm_ups=1, samples=3)
+MOST_OPERATIONS = 6e11  # In a row, since its worst candidates take many times as long as its best.
+UNPAGED_SIZES = [(64, 64), (96, 96), (128, 128), (128, 128), (192, 128), (256, 256)]
+
+
+def drawn(first_seed: int) -> Iterator[Workload]:
+    """The sweep's rows without end, and some of the kinds that it lacks."""
+    for seed in itertools.count(first_seed):
+        dice = random.Random(seed)
+        for row in rows.sweep(seed):
+            pairs = sum(count * queries * keys for count, queries, keys in row.seqs)
+            if 4 * pairs * row.heads * row.head_size < MOST_OPERATIONS:
+                yield dataclasses.replace(row, name=f"{row.name}/{seed}", **_changes(row, dice))
+
+
+def _changes(row: Workload, dice: random.Random) -> dict[str, Any]:
+    if row.mask:  # It would cost all candidates alike.
+        return {"mask": None, "type": dice.choice(["encoder", "decoder"])}
+    if row.group == "prefill" and not row.fp8 and dice.random() < 0.5:
+        size, value_size = dice.choice(UNPAGED_SIZES)
+        return {"block_size": None, "head_size": size, "value_size": value_size}
+    if row.group in ("decode", "latent") and dice.random() < 0.3:
+        return {"context": 0}  # A bound that the lengths reach.
+    return {}
+
+
+def candidates(backend: str, case: Case, multiprocessors: int, *, known: bool = True) -> Any:
+    """Their estimates go by the real lengths if those are `known`, and else by a plan's guess."""
+    arrays, options = own.arguments(case)
+    lengths = list(case.row.seqs) if known else []
+    return tiles.Candidates(backend, *arrays, options, lengths, multiprocessors)
+
+
+def _contenders(backend: str, names: list[str]) -> list[str]:
+    """As the chooser does, this leaves out tiles that would be mostly zeros."""
+    widths = {tile["name"]: tile["head_size"] for tile in tiles.variants(backend)}
+    width = {name: widths[name.removesuffix("+split")] for name in names}
+    return [name for name in names if width[name] <= 2 * min(width.values())]
+
+
+def _microseconds(backend: str, case: Case, name: str) -> float:
+    tiles.force(name)
+    try:
+        call = own.regard_call(case, backend)
+    finally:
+        tiles.force("")
+    return timing.microseconds([call], EFFORT)
+
+
+def measure(some: Iterable[Workload], seconds: float) -> Iterator[dict[str, Any]]:
+    """A record for each row and backend, until the time is up."""
+    if not torch.cuda.is_available():
+        raise ValueError("PyTorch finds no GPU")
+    multiprocessors = torch.cuda.get_device_properties().multi_processor_count
+    end = time.monotonic() + seconds
+    for row in itertools.takewhile(lambda _: time.monotonic() < end, some):
+        case = Case(row)
+        for backend in BACKENDS:
+            try:
+                own.regard_call(case, backend)
+            except own.Refused:
+                continue
+            names = _contenders(backend, candidates(backend, case, multiprocessors).names)
+            yield {
+                "backend": backend,
+                "multiprocessors": multiprocessors,
+                "row": dataclasses.asdict(row),
+                "microseconds": {name: _microseconds(backend, case, name) for name in names},
+            }
