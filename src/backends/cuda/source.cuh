@@ -39,12 +39,12 @@ class WorkSource {
   __device__ void advance(const Job& job, bool first) {
     TicketQueue tickets(job.counter, ticket_);
     if (!first) tickets.draw();
-    Planner planner{common_, own_[lane_index()]};
+    Planner planner{common_, own_[lane_index_here()]};
     const std::uint32_t ticket = tickets.ticket();
     const Item<kTile> item = planner.find(job, ticket);
     keep(planner, ticket);
     if (!item) tickets.leave();
-    if (lane_index() != 0) return;
+    if (lane_index_here() != 0) return;
     work_.key_tiles = 0;
     if (!item) return;
     const Work work = item.work(job);
@@ -59,8 +59,8 @@ class WorkSource {
 
   __device__ void keep(const Planner& planner, std::uint32_t ticket) {
     __syncwarp();
-    own_[lane_index()] = planner.own;
-    if (lane_index() == 0) common_ = planner.common, ticket_ = ticket;
+    own_[lane_index_here()] = planner.own;
+    if (lane_index_here() == 0) common_ = planner.common, ticket_ = ticket;
     __syncwarp();
   }
 

@@ -62,7 +62,7 @@ inline constexpr std::array kShapes{
     TileShape{64, 64, 4, 1, 64, 4, Kind::lean},
     TileShape{80, 80, 4, 1, 64, 4, Kind::lean},
     // Every option.
-    TileShape{64, 64, 4, 1, 48, 4, Kind::general},
+    TileShape{64, 64, 4, 1, 64, 3, Kind::general},
     TileShape{128, 128, 4, 1, 48, 3, Kind::general},
     TileShape{256, 256, 4, 1, 32, 2, Kind::general},
     TileShape{576, 192, 4, 1, 16, 1, Kind::general},

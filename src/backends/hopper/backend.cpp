@@ -3,6 +3,7 @@
 #include "backends/hopper/backend.hpp"
 
 #include <numeric>
+#include <utility>
 
 #include "backends/hopper/costs.hpp"
 #include "backends/hopper/tiles.hpp"

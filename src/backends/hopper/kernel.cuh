@@ -63,7 +63,7 @@ __device__ inline void prefetch_table(const Params& params) {
 
 /// `warp` counts within the producer's warpgroup.
 template <class Element, TileShape kShape>
-__device__ void produce(const Params& params, SharedStorage<kShape>& shared, int warp) {
+__device__ __forceinline__ void produce(const Params& params, SharedStorage<kShape>& shared, int warp) {
   if constexpr (kShape.plain()) {
     if (warp == 0) Producer<kShape>(params, shared).run();
   } else if (warp == 0) {
@@ -76,7 +76,7 @@ __device__ void produce(const Params& params, SharedStorage<kShape>& shared, int
 }
 
 template <class Element, TileShape kShape>
-__device__ void consume(const Params& params, SharedStorage<kShape>& shared, int warp) {
+__device__ __forceinline__ void consume(const Params& params, SharedStorage<kShape>& shared, int warp) {
   if constexpr (kShape.plain()) {
     run_plain_loop<Element, kShape>(params, shared, warp);
   } else if constexpr (kShape.latent()) {

@@ -28,7 +28,6 @@ struct Team {
   __device__ int rank() const { return static_cast<int>(blockIdx.x) & paired; }
   __device__ int rows() const { return kTile.rows << paired; }
   __device__ unsigned index() const { return blockIdx.x >> paired; }
-  
   __device__ unsigned count() const { return grid_blocks_here() >> paired; }
 };
 

@@ -181,14 +181,14 @@ __device__ void serve_queues(const Job& job, const Splitter<kTile>& splitter, Se
   const bool two =
       kTile.rows > kThinRows && splitter.mixed && !team.paired && job.counter != nullptr;
   const int own = static_cast<int>(blockIdx.x % 2);
+  TicketQueue tickets(job.counter, team.index(), two ? 0 : team.count(), two ? own : 0);
 #pragma unroll 1
-  for (int queue = two ? own : kAll;; queue ^= 1) {
-    TicketQueue tickets(job.counter, team.index(), queue == kAll ? team.count() : 0, queue % 2);
-    if (queue != kAll) tickets.draw();
-    auto planner = BatchPlanner<kTile>::start(splitter, static_cast<Intake>(queue));
+  do {
+    if (!tickets.given()) tickets.draw();
+    const Intake intake = tickets.given() ? kAll : static_cast<Intake>(tickets.queue());
+    auto planner = BatchPlanner<kTile>::start(splitter, intake);
     serve(planner, tickets);
-    if (queue != own) break;
-  }
+  } while (!tickets.given() && tickets.change_queue() != own);
 }
 
 }  // namespace regard::gpu

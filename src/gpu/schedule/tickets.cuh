@@ -34,6 +34,9 @@ class TicketQueue {
   }
 
   __device__ std::uint32_t ticket() const { return from_lane(next_, 0); }
+  __device__ bool given() const { return given_ != 0; }
+  __device__ int queue() const { return queue_; }
+  __device__ int change_queue() { return queue_ ^= 1; }
 
   /// For a grid that was given no tickets. A block calls it with the number that it drew, once
   /// it has finished them and seen that none is left; it returns when all blocks' work is visible.
