@@ -65,15 +65,13 @@ __global__ void __launch_bounds__(Cores::kShape.threads(), Cores::kShape.blocks_
   auto& [tiles, source] = *reinterpret_cast<SharedStorage<Cores>*>(shared_bytes);
   constexpr int kWarps = Cores::kShape.warps;
   // Found anew at each use, to save a register.
-  const auto warp = [] {
-    return kWarps == 1 ? 0 : warp_uniform(static_cast<int>(threadIdx.x) / kWarpSize);
-  };
+  const auto warp = [] { return kWarps == 1 ? 0 : warp_uniform(threadIdx.x / kWarpSize); };
 
   job.batch.prefetch();
   wait_for_earlier_grids();
   admit_later_grids();
   write_padding<Cores::kShape.kind != Kind::floats>(job, blockIdx.x * kWarps + warp(),
-                                                    gridDim.x * kWarps);
+                                                    job.blocks * kWarps);
   if (warp() == 0) source.start(job);
   for (bool first = true;; first = false) {
     if (warp() == 0) source.advance(job, first);

@@ -32,18 +32,18 @@ class WorkSource {
  public:
   __device__ void start(const Job& job) {
     const auto planner = Planner::start(Splitter<kTile>::of(job));
-    if (job.partials.cuts != nullptr && blockIdx.x == gridDim.x - 1) planner.record(job);
+    if (job.partials.cuts != nullptr && blockIdx.x == job.blocks - 1) planner.record(job);
     keep(planner, blockIdx.x);
   }
 
   __device__ void advance(const Job& job, bool first) {
-    TicketQueue tickets(job.counter, ticket_);
+    TicketQueue tickets(job.counter, ticket_, job.blocks);
     if (!first) tickets.draw();
     Planner planner{common_, own_[lane_index_here()]};
     const std::uint32_t ticket = tickets.ticket();
     const Item<kTile> item = planner.find(job, ticket);
     keep(planner, ticket);
-    if (!item) tickets.leave();
+    if (!item) tickets.leave(job.blocks);
     if (lane_index_here() != 0) return;
     work_.key_tiles = 0;
     if (!item) return;

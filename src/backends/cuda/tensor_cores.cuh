@@ -118,7 +118,8 @@ class TensorCores {
   }
 
   __device__ void locate(int first_key) {
-    place_ = work_.locate<kTile>(job_, first_key + warp_ * kWarpKeys + lane_index() % kWarpKeys);
+    const int key = warp_ * kWarpKeys + min(lane_index(), kWarpKeys - 1);
+    place_ = work_.locate<kTile>(job_, first_key + key);
   }
 
   __device__ void load_keys() const {

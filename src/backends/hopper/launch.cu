@@ -139,7 +139,7 @@ class HopperPlan final : public Plan {
     passes_.begin(request(), tensors, execution, params);
     if (shape_.thin() || shape_.latent()) {
       params.warming =
-          plan_warming(request().batch, params, shape_, passes_.blocks() * shape_.warpgroups * 4);
+          plan_warming(request().batch, params, shape_, params.blocks * shape_.warpgroups * 4);
     }
     passes_.attend(params, execution);
   }

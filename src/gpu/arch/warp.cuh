@@ -18,12 +18,6 @@ __device__ inline int lane_index_here() {
   return static_cast<int>(lane % kWarpSize);
 }
 
-__device__ inline unsigned grid_blocks_here() {
-  unsigned blocks = 0;
-  asm volatile("mov.u32 %0, %%nctaid.x;" : "=r"(blocks));
-  return blocks;
-}
-
 template <class T>
 __device__ T from_lane(T own, int lane) {
   return __shfl_sync(kWholeWarp, own, lane);

@@ -168,7 +168,7 @@ double estimate(const Request& request, std::span<const Lengths> lengths,
     const double partial_rows = ways(n) > 1 ? group.rows * tile.value_size / 128 : 0;
     const double fixed = pace * costs.per_item + backend.per_partial_row * partial_rows;
     const double step = pace * costs.per_key_tile * std::lerp(costs.resting, 1, group.busy) +
-                        (candidate.slow_loads ? backend.slow_loads * tile.keys : 0);
+                        (candidate.slow_loads ? costs.slow_loads : 0);
     total += group.items * (ways(n) * fixed + step * group.mean_key_tiles);
     longest = std::max(longest, fixed + step * std::ceil(group.most_key_tiles / ways(n)));
     bytes += group.bytes;

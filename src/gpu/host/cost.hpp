@@ -20,14 +20,14 @@ struct TileCosts {
   double alone;    // The share of those two that is left for a block that has the SM to itself.
   double resting;  // The share of a key tile's that is left where the tile has no real rows.
   double per_megabyte;
+  double slow_loads;  // For each key tile, where keys are gathered or widened.
 };
 
 using NamedCosts = std::pair<std::string_view, TileCosts>;
 
 struct BackendCosts {
-  double slow_loads;  // For each key, where keys are gathered or widened.
-  double tail;        // How much of the longest item is left when the first block runs out of work.
-  double planning;    // To decide on splits.
+  double tail;      // How much of the longest item is left when the first block runs out of work.
+  double planning;  // To decide on splits.
   double joining;
   double joining_apart;    // To launch a kernel for that, needed or not.
   double per_partial_row;  // For each 128 channels.

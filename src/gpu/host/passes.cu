@@ -92,12 +92,12 @@ Passes::Passes(const Request& request, const Candidate& candidate, const Grid& g
                    request.batch.queries.tokens * job_.rows_per_token.value),
           kMostItems, "query tiles");
   const int team = job_.paired ? 2 : 1;
-  blocks_ =
+  job_.blocks =
       team * static_cast<int>(std::clamp<std::int64_t>(items * splits, 1, grid.resident / team));
-  job_.fixed_splits = fixed_splits(request, tile, splits, blocks_);
+  job_.fixed_splits = fixed_splits(request, tile, splits, job_.blocks);
   if (job_.fixed_splits != 1) {
-    job_.partials.rows =
-        counted(partial_rows(request, tile, splits, blocks_), kMostPartialRows, "partial results");
+    job_.partials.rows = counted(partial_rows(request, tile, splits, job_.blocks), kMostPartialRows,
+                                 "partial results");
   }
   for (const auto& [used, kernel] : {std::pair(job_.partials.rows != 0, joining()),
                                      std::pair(request.config.use_sparse, listing())}) {
@@ -110,7 +110,7 @@ Passes::Passes(const Request& request, const Candidate& candidate, const Grid& g
 }
 
 std::string Passes::describe() const {
-  return concat("tile ", candidate_.variant->name, ", on ", blocks_, " blocks",
+  return concat("tile ", candidate_.variant->name, ", on ", job_.blocks, " blocks",
                 job_.partials.rows != 0 ? ", keys split as needed" : "");
 }
 
@@ -152,15 +152,12 @@ void Passes::join(const Problem& problem, cudaStream_t stream) const {
   // A small batch gets a warp for each narrow slice; a large one, about as many as a GPU holds.
   constexpr std::int64_t kFewBlocks = 256;
   constexpr std::int64_t kManyBlocks = 1024;
-  const std::int64_t sequences = problem.batch.size;
-  const std::int64_t values =
-      std::int64_t{problem.batch.mean_queries()} * problem.heads * problem.partials.pitch;
-  const std::int64_t narrow = values / (kJoiningWarps * 32);
-  const std::int64_t wide = values / (kJoiningWarps * 256);
-  const std::int64_t each =
-      std::max(std::min(narrow, kFewBlocks / sequences),
-               std::min(wide, std::max(kManyBlocks / sequences, std::int64_t{4})));
-  launch_kernel(joining(), problem, {grid_size(sequences, each), stream, passes_overlap_},
+  const std::int64_t groups = ceil_div(problem.batch.size, kWarpSize);
+  const std::int64_t rows = std::int64_t{problem.batch.mean_queries()} * problem.batch.size;
+  const std::int64_t values = rows * problem.heads * problem.partials.pitch / kJoiningWarps;
+  const std::int64_t blocks =
+      std::max(std::min(values / 32, kFewBlocks), std::min(values / 256, kManyBlocks));
+  launch_kernel(joining(), problem, {grid_size(groups, blocks / groups), stream, passes_overlap_},
                 "launching the kernel that joins split keys");
 }
 

@@ -31,7 +31,6 @@ class Passes {
   Passes(const Request& request, const Candidate& candidate, const Grid& grid);
 
   const Context& context() const { return context_; }
-  int blocks() const { return blocks_; }
   std::size_t workspace_bytes() const { return workspace_bytes_; }
   std::string describe() const;
 
@@ -46,7 +45,7 @@ class Passes {
   template <class Params>
   void attend(const Params& params, const Execution& execution) const {
     const auto stream = static_cast<cudaStream_t>(execution.stream);
-    launch_kernel(grid_.kernel, params, {dim3(blocks_), stream, grid_.overlap, job_.paired},
+    launch_kernel(grid_.kernel, params, {dim3(job_.blocks), stream, grid_.overlap, job_.paired},
                   "launching the attention kernel");
     if (job_.partials.rows != 0 && !params.joins) join(params, stream);
   }
@@ -60,7 +59,6 @@ class Passes {
   Candidate candidate_;
   Grid grid_;
   Job job_;
-  int blocks_;
   bool passes_overlap_ = false;
   std::size_t workspace_bytes_;
 };

@@ -8,6 +8,7 @@ namespace regard::gpu {
 
 struct Job : Problem {
   TicketCounter* counter;
+  int blocks;         // Unlike `gridDim.x`, ptxas reads this again rather than spill it.
   int head_parts;     // Items side by side over the heads.
   int parts;          // Those, times the slices of the values.
   int key_alignment;  // A power of two, on which key tiles should begin.
@@ -21,14 +22,16 @@ struct Job : Problem {
 template <Tile kTile>
 struct Team {
   int paired;
+  unsigned blocks_in_grid;
 
-  __device__ explicit Team(const Job& job) : paired(kTile.can_pair && job.paired) {}
+  __device__ explicit Team(const Job& job)
+      : paired(kTile.can_pair && job.paired), blocks_in_grid(job.blocks) {}
 
   __device__ int blocks() const { return 1 + paired; }
   __device__ int rank() const { return static_cast<int>(blockIdx.x) & paired; }
   __device__ int rows() const { return kTile.rows << paired; }
   __device__ unsigned index() const { return blockIdx.x >> paired; }
-  __device__ unsigned count() const { return grid_blocks_here() >> paired; }
+  __device__ unsigned count() const { return blocks_in_grid >> paired; }
 };
 
 }  // namespace regard::gpu

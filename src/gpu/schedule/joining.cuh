@@ -156,42 +156,43 @@ struct SplitSequence {
   }
 };
 
-/// At the end of an attention kernel, which saves a launch. The tasks of all sequences are dealt
-/// round `warps`, of which this is number `task`.
+/// Deals the tasks of 32 sequences round `warps`, of which this is number `task`. Returns its
+/// number for the next 32. `wait` is as for `join`, and the cuts must be visible once `begin`
+/// returns.
+template <bool kVectorRows, class Begin, class Wait>
+__device__ unsigned join_group(const Problem& problem, int first, unsigned task, unsigned warps,
+                               Begin begin, Wait wait) {
+  const int sequence = min(first + lane_index(), problem.batch.size - 1);
+  const Span queries = problem.batch.queries.span(sequence);
+  begin();
+  const auto own = SplitSequence::read(problem.partials, sequence, queries);
+  const unsigned tasks = sequence == first + lane_index() ? own.tasks(problem) : 0;
+  const unsigned through = warp_running_sum(tasks);
+  const unsigned all = from_lane(through, kWarpSize - 1);
+#pragma unroll 1
+  for (; task < all; task += warps) {
+    const int owner = first_lane(task < through);
+    own.of_lane(owner).join<kVectorRows>(problem, task - from_lane(through - tasks, owner), wait);
+  }
+  return task - all;
+}
+
+/// At the end of an attention kernel, which saves a launch.
 template <class Wait>
 __device__ void join_batch(const Problem& problem, unsigned task, unsigned warps, Wait wait) {
 #pragma unroll 1
-  for (int first = 0; first < problem.batch.size; first += kWarpSize) {
-    const int sequence = min(first + lane_index(), problem.batch.size - 1);
-    const auto own =
-        SplitSequence::read(problem.partials, sequence, problem.batch.queries.span(sequence));
-    const unsigned tasks = sequence == first + lane_index() ? own.tasks(problem) : 0;
-    const unsigned through = warp_running_sum(tasks);
-    const unsigned all = from_lane(through, kWarpSize - 1);
-#pragma unroll 1
-    for (; task < all; task += warps) {
-      const int owner = first_lane(task < through);
-      own.of_lane(owner).join<true>(problem, task - from_lane(through - tasks, owner), wait);
-    }
-    task -= all;
-  }
+  for (int first = 0; first < problem.batch.size; first += kWarpSize)
+    task = join_group<true>(problem, first, task, warps, [] {}, wait);
 }
 
-/// As a kernel of its own, with a row of blocks for each sequence.
+/// As a kernel of its own, with a row of blocks for each 32 sequences.
 template <int kWarps>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     join_kernel(const __grid_constant__ Problem problem) {
-  const int sequence = static_cast<int>(blockIdx.x);
   admit_later_grids();
-  const Span queries = problem.batch.queries.span(sequence);
-  wait_for_earlier_grids();
-  if (queries.length == 0) return;
-  const auto split = SplitSequence::read(problem.partials, sequence, queries);
-  const unsigned tasks = split.tasks(problem);
-  for (unsigned task = blockIdx.y * kWarps + threadIdx.x / kWarpSize; task < tasks;
-       task += gridDim.y * kWarps) {
-    split.join<false>(problem, task, [] {});
-  }
+  join_group<false>(
+      problem, blockIdx.x * kWarpSize, blockIdx.y * kWarps + threadIdx.x / kWarpSize,
+      gridDim.y * kWarps, [] { wait_for_earlier_grids(); }, [] {});
 }
 
 }  // namespace regard::gpu

@@ -53,10 +53,10 @@ class TicketQueue {
   }
 
   /// The last block to leave resets the counter for the stream's next launch.
-  __device__ void leave() const {
+  __device__ void leave(unsigned blocks = gridDim.x) const {
     if (counter_ == nullptr || lane_index() != 0) return;
     __threadfence();
-    if (atomicInc(&counter_->left, gridDim.x - 1) == gridDim.x - 1)
+    if (atomicInc(&counter_->left, blocks - 1) == blocks - 1)
       counter_->queues[0] = counter_->queues[1] = 0;
   }
 
