@@ -1,4 +1,8 @@
-"""Least squares on the logarithms of the times, through the chooser's own model."""
+"""The constants of the chooser's model, from timings.
+
+They are first fitted to the times, with the real lengths. They are then moved, as little as they
+can be, to where a plan, which has only its bounds, loses least by its choices.
+"""
 
 import collections
 import dataclasses
@@ -12,7 +16,7 @@ from typing import Any
 import numpy as np
 from scipy import optimize, sparse
 
-from costs.timings import candidates
+from costs.timings import candidates, contenders
 from harness.case import UnfilledCase
 from regard._core import tiles
 from regard._workloads import Workload
@@ -28,6 +32,8 @@ BACKEND = np.array([
     (0.3, 0.01, 1), (1000, 10, 2e4), (3000, 10, 2e4), (1000, 10, 2e4), (10, 0.01, 500),
 ])  # fmt: skip
 COMMON_WEIGHT = 0.3  # An error that all of a row's candidates share changes no choice.
+DOUBT = 0.02  # In choosing, an estimate that is this much lower is e times as likely to win.
+FIT_WEIGHT = 0.3  # Of the times against the choices.
 GUESS_WEIGHT = 0.01  # Holds a constant that no timing bears on.
 
 
@@ -49,63 +55,98 @@ def load(files: Sequence[Path]) -> dict[str, list[Sample]]:
             row = Workload(**record["row"])
             asked = record["backend"], UnfilledCase(row), record["multiprocessors"]
             known, guessed = candidates(*asked), candidates(*asked, known=False)
-            times = {n: t for n, t in record["microseconds"].items() if n in known.names and t > 0}
+            times = {name: record["microseconds"][name] for name in contenders(known)}
             samples[record["backend"]].append(Sample(row.name, row.group, known, guessed, times))
     return samples
 
 
-def fit(backend: str, samples: list[Sample]) -> tuple[dict[str, list[float]], list[float]]:
-    """The constants of each tile, and those of the backend."""
-    names = [tile["name"] for tile in tiles.variants(backend)]
-    points = [
-        (number, sample.known, sample.known.names.index(name), name.removesuffix("+split"), time)
-        for number, sample in enumerate(samples)
-        for name, time in sample.microseconds.items()
-    ]
-    if untimed := set(names) - {name for *_, name, _ in points}:
-        raise ValueError(f"no row ran on {backend}'s tile {min(untimed)}; time more rows")
-    row = np.array([point[0] for point in points])
-    tile = np.array([names.index(point[3]) for point in points])
-    measured = np.array([1e3 * point[4] for point in points])
-    # Only the candidates near a row's best have to be told apart.
-    best = np.array([1e3 * min(sample.microseconds.values()) for sample in samples])
-    weights = np.maximum((best[row] / measured) ** 2, 0.1)
-    row_mean = sparse.csr_array((weights / np.bincount(row, weights)[row], (row, range(len(row)))))
-    guess, least, most = np.log(np.concatenate([np.tile(TILE, (len(names), 1)), BACKEND]).T)
-    shared = len(guess) - len(BACKEND)
+class Model:
+    """Every timing of a backend, as a function of the logarithms of its constants."""
 
-    def constants(logs: np.ndarray) -> tuple[list[list[float]], list[float]]:
-        return np.exp(logs[:shared]).reshape(len(names), -1).tolist(), np.exp(logs[shared:]).tolist()
+    def __init__(self, backend: str, samples: list[Sample]) -> None:
+        self.names = [tile["name"] for tile in tiles.variants(backend)]
+        timed = [(n, name) for n, sample in enumerate(samples) for name in sample.microseconds]
+        self._points = [(samples[n], samples[n].known.names.index(name)) for n, name in timed]
+        self._tile = np.array([self.names.index(name.removesuffix("+split")) for _, name in timed])
+        if untimed := set(range(len(self.names))) - set(self._tile):
+            raise ValueError(f"no row ran on the tile {self.names[min(untimed)]}; time more rows")
+        self.row = np.array([n for n, _ in timed])
+        self.measured = np.log([1e3 * samples[n].microseconds[name] for n, name in timed])
+        self.losses = self.measured - self.row_least(self.measured)
 
-    def errors(logs: np.ndarray) -> np.ndarray:
-        own, common = constants(logs)
-        pairs = zip(points, tile, strict=True)
-        return np.log([p[1].estimate(p[2], own[t], common) for p, t in pairs] / measured)
+    def row_least(self, values: np.ndarray) -> np.ndarray:
+        return np.minimum.reduceat(values, np.unique(self.row, return_index=True)[1])[self.row]
 
-    def weighted(values: Any) -> Any:
-        return sparse.diags_array(weights) @ (values - (1 - COMMON_WEIGHT) * (row_mean @ values)[row])
+    def row_sum(self, values: np.ndarray) -> np.ndarray:
+        return np.bincount(self.row, values)[self.row]
 
-    def residuals(logs: np.ndarray) -> np.ndarray:
-        return np.concatenate([weighted(errors(logs)), GUESS_WEIGHT * (logs - guess)])
+    def constants(self, logs: np.ndarray) -> tuple[list[list[float]], list[float]]:
+        own, common = np.split(np.exp(logs), [-len(BACKEND)])
+        return own.reshape(len(self.names), -1).tolist(), common.tolist()
 
-    def jacobian(logs: np.ndarray) -> np.ndarray:
+    def estimates(self, logs: np.ndarray, lengths: str) -> np.ndarray:
+        own, common = self.constants(logs)
+        pairs = zip(self._points, self._tile, strict=True)
+        return np.log([getattr(s, lengths).estimate(n, own[t], common) for (s, n), t in pairs])
+
+    def slopes(self, logs: np.ndarray, lengths: str) -> np.ndarray:
         """A timing depends on one tile, so a constant is varied for all tiles at once."""
-        step, here = 1e-4, errors(logs)
-        slopes = np.zeros((len(points), len(logs)))
-        columns = [tile * len(TILE) + n for n in range(len(TILE))]
-        columns += [np.full_like(tile, shared + n) for n in range(len(BACKEND))]
+        step, here = 1e-4, self.estimates(logs, lengths)
+        slopes = np.zeros((len(here), len(logs)))
+        columns = [self._tile * len(TILE) + n for n in range(len(TILE))]
+        columns += [np.full_like(self._tile, len(logs) - 1 - n) for n in range(len(BACKEND))]
         for column in columns:
             moved = logs + step * np.isin(np.arange(len(logs)), column)
-            slopes[np.arange(len(points)), column] = (errors(moved) - here) / step
-        return np.vstack([weighted(slopes), GUESS_WEIGHT * np.eye(len(logs))])
+            slopes[np.arange(len(here)), column] = (self.estimates(moved, lengths) - here) / step
+        return slopes
 
-    solution = optimize.least_squares(
-        residuals, guess, jacobian, (least, most), loss="soft_l1", f_scale=0.03, ftol=1e-5
+
+def _fit_times(model: Model, guess: np.ndarray, bounds: optimize.Bounds) -> Any:
+    weights = np.maximum(np.exp(-2 * model.losses), 0.1)  # The near-best must be told apart.
+    shares = weights / model.row_sum(weights)
+    row_mean = sparse.csr_array((shares, (model.row, range(len(shares)))))
+
+    def weighted(values: np.ndarray) -> np.ndarray:
+        common = (row_mean @ values)[model.row]
+        return sparse.diags_array(weights) @ (values - (1 - COMMON_WEIGHT) * common)
+
+    def residuals(logs: np.ndarray) -> np.ndarray:
+        errors = model.estimates(logs, "known") - model.measured
+        return np.concatenate([weighted(errors), GUESS_WEIGHT * (logs - guess)])
+
+    def jacobian(logs: np.ndarray) -> np.ndarray:
+        return np.vstack([weighted(model.slopes(logs, "known")), GUESS_WEIGHT * np.eye(len(logs))])
+
+    return optimize.least_squares(
+        residuals, guess, jacobian, bounds, loss="soft_l1", f_scale=0.03, ftol=1e-5
     )
-    typical = np.average(np.abs(errors(solution.x)), weights=weights)
-    print(f"{backend}: {len(points)} timings of {len(samples)} rows, off by {typical:.1%}")
-    own, common = constants(solution.x)
-    return dict(zip(names, own, strict=True)), common
+
+
+def _fit_choices(model: Model, times: Any, bounds: optimize.Bounds) -> np.ndarray:
+    stiffness = FIT_WEIGHT * times.jac.T @ times.jac + GUESS_WEIGHT * np.eye(len(times.x))
+
+    def loss(logs: np.ndarray) -> tuple[float, np.ndarray]:
+        estimates = model.estimates(logs, "guessed")
+        odds = np.exp((model.row_least(estimates) - estimates) / DOUBT)
+        chances = odds / model.row_sum(odds)
+        slopes = chances * (model.row_sum(chances * model.losses) - model.losses) / DOUBT
+        pull = stiffness @ (logs - times.x)
+        total = chances @ model.losses + pull @ (logs - times.x) / 2
+        return total, slopes @ model.slopes(logs, "guessed") + pull
+
+    return optimize.minimize(loss, times.x, jac=True, bounds=bounds, options={"maxiter": 150}).x
+
+
+def fit(backend: str, samples: list[Sample]) -> tuple[dict[str, list[float]], list[float]]:
+    """The constants of each tile, and those of the backend."""
+    model = Model(backend, samples)
+    guess, *limits = np.log(np.concatenate([np.tile(TILE, (len(model.names), 1)), BACKEND]).T)
+    bounds = optimize.Bounds(*limits)
+    logs = _fit_choices(model, _fit_times(model, guess, bounds), bounds)
+    error = np.median(np.abs(model.estimates(logs, "known") - model.measured))
+    print(f"{backend}: {len(model.row)} timings of {len(samples)} rows, typically off by {error:.0%}")
+    own, common = model.constants(logs)
+    return dict(zip(model.names, own, strict=True)), common
 
 
 def write_header(backend: str, own: dict[str, list[float]], common: list[float]) -> None:

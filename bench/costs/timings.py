@@ -48,11 +48,8 @@ def candidates(backend: str, case: Case, multiprocessors: int, *, known: bool = 
     return tiles.Candidates(backend, *arrays, options, lengths, multiprocessors)
 
 
-def _contenders(backend: str, names: list[str]) -> list[str]:
-    """As the chooser does, this leaves out tiles that would be mostly zeros."""
-    widths = {tile["name"]: tile["head_size"] for tile in tiles.variants(backend)}
-    width = {name: widths[name.removesuffix("+split")] for name in names}
-    return [name for name in names if width[name] <= 2 * min(width.values())]
+def contenders(listed: Any) -> list[str]:
+    return [name for index, name in enumerate(listed.names) if listed.contends(index)]
 
 
 def _microseconds(backend: str, case: Case, name: str) -> float:
@@ -77,7 +74,7 @@ def measure(some: Iterable[Workload], seconds: float) -> Iterator[dict[str, Any]
                 own.regard_call(case, backend)
             except own.Refused:
                 continue
-            names = _contenders(backend, candidates(backend, case, multiprocessors).names)
+            names = contenders(candidates(backend, case, multiprocessors))
             yield {
                 "backend": backend,
                 "multiprocessors": multiprocessors,

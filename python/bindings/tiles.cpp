@@ -49,7 +49,8 @@ struct Candidates {
     request = make_request({call.first().view, call.array("k", k).view, call.array("v", v).view},
                            parse_options(call, options, Access::read).options);
     listed = gpu::list_candidates(menu, request, device);
-    for (const auto& [count, queries, keys] : sequences) lengths.push_back({count, queries, keys});
+    guesses = sequences.empty() ? gpu::guess_lengths(request) : std::vector<gpu::Guess>(1);
+    for (const auto& [count, queries, keys] : sequences) guesses[0].push_back({count, queries, keys});
   }
 
   std::vector<std::string> names() const {
@@ -64,14 +65,14 @@ struct Candidates {
     gpu::Variant variant = *candidate.variant;
     variant.costs = std::bit_cast<gpu::TileCosts>(tile);
     candidate.variant = &variant;
-    return gpu::estimate(request, lengths.empty() ? gpu::guess_lengths(request) : lengths,
+    return gpu::estimate(request, guesses,
                          candidate, std::bit_cast<gpu::BackendCosts>(backend), device.cores);
   }
 
   const gpu::Menu& menu;
   DeviceInfo device;
   Request request;
-  std::vector<gpu::Lengths> lengths;  // The real ones, if given.
+  std::vector<gpu::Guess> guesses;  // Or the real lengths, if given.
   std::vector<gpu::Candidate> listed;
 };
 
@@ -89,6 +90,7 @@ void bind_tiles(nb::module_& module) {
                    [](const Candidates& self) {
                      return gpu::choose(self.menu, self.request, self.device).name();
                    })
+      .def("contends", [](const Candidates& self, std::size_t index) { return gpu::contends(self.listed.at(index), self.listed); })
       .def("estimate", &Candidates::estimate);
 }
 

@@ -53,6 +53,15 @@ std::vector<Candidate> list_candidates(const Menu& menu, const Request& request,
   return candidates;
 }
 
+bool contends(const Candidate& candidate, std::span<const Candidate> all) {
+  const Tile& tile = candidate.variant->tile;
+  return std::ranges::none_of(all, [&](const Candidate& other) {
+    const Tile& narrower = other.variant->tile;
+    const bool alike = narrower.rows == tile.rows && narrower.packed == tile.packed;
+    return narrower.head_size * (alike ? 1 : 2) < tile.head_size;
+  });
+}
+
 Candidate choose(const Menu& menu, const Request& request, const DeviceInfo& device) {
   if (const auto why = beyond_float32(request)) throw Declined(*why);
   const std::vector<Candidate> candidates = list_candidates(menu, request, device);
@@ -63,20 +72,15 @@ Candidate choose(const Menu& menu, const Request& request, const DeviceInfo& dev
     return *named;
   }
 
-  const auto width = [](const Candidate& candidate) { return candidate.variant->tile.head_size; };
-  const int narrowest = width(std::ranges::min(candidates, {}, width));
-  const std::vector<Lengths> lengths = guess_lengths(request);
-  Candidate best = candidates.front();
-  double least = std::numeric_limits<double>::infinity();
-  for (const Candidate& candidate : candidates) {
-    if (width(candidate) > 2 * narrowest) continue;  // Mostly zeros: not worth the host's time.
+  const std::vector<Guess> guesses = guess_lengths(request);
+  std::vector<double> costs(candidates.size());
+  std::ranges::transform(candidates, costs.begin(), [&](Candidate candidate) {
+    if (!contends(candidate, candidates)) return std::numeric_limits<double>::infinity();
     // Whether an invariant plan can split follows its batch, so that may not decide its tile.
-    Candidate judged = candidate;
-    judged.split &= !request.config.batch_invariant;
-    const double cost = estimate(request, lengths, judged, menu.costs, device.cores);
-    if (cost < least) std::tie(best, least) = std::pair(candidate, cost);
-  }
-  return best;
+    candidate.split &= !request.config.batch_invariant;
+    return estimate(request, guesses, candidate, menu.costs, device.cores);
+  });
+  return candidates[std::ranges::min_element(costs) - costs.begin()];
 }
 
 void force_candidate(std::string name) { forced = std::move(name); }

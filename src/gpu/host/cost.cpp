@@ -94,7 +94,7 @@ double mean_length(const Sequences& side, double batch) {
 
 /// An engine's step: prompts as long as the bound, and sequences that are decoding. Any of them may
 /// have as many keys as the bound allows, so one is taken to, and the others half as many.
-std::vector<Lengths> guess_step(const Batch& batch, double queries, double longest) {
+Guess guess_step(const Batch& batch, double queries, double longest) {
   const auto count = static_cast<double>(batch.size);
   const auto keys = static_cast<double>(batch.keys.max_length);
   const double cached = std::max(keys - longest, 0.0) / 2;
@@ -106,13 +106,11 @@ std::vector<Lengths> guess_step(const Batch& batch, double queries, double longe
   return {{prompts, longest, longest + cached}, {1, 1, keys}, {count - prompts - 1, 1, keys / 2}};
 }
 
-}  // namespace
-
-std::vector<Lengths> guess_lengths(const Request& request) {
+Guess guess_from_bounds(const Request& request) {
   const Batch& batch = request.batch;
   // Tiles round differently, so under `batch_invariant` a typical batch decides, and not this one.
   if (request.config.batch_invariant || batch.size == 0) {
-    std::vector<Lengths> typical{{8, 2048, 2048}};
+    Guess typical{{8, 2048, 2048}};
     if (has_cache(request.config.attn_type)) typical.push_back({128, 1, 2048});
     return typical;
   }
@@ -138,7 +136,7 @@ std::vector<Lengths> guess_lengths(const Request& request) {
   return {first, {count - 1, others(queries, first.queries), others(keys, first.keys), equal}};
 }
 
-double estimate(const Request& request, std::span<const Lengths> lengths,
+double time_of(const Request& request, const Guess& lengths,
                 const Candidate& candidate, const BackendCosts& backend, int multiprocessors) {
   const auto& [name, kernel, tile, paired, costs] = *candidate.variant;
   const int blocks = multiprocessors * tile.blocks_per_sm;
@@ -187,6 +185,26 @@ double estimate(const Request& request, std::span<const Lengths> lengths,
   const double splitting =
       backend.planning + (joins ? backend.joining : 0) + (tile.joins ? 0 : backend.joining_apart);
   return costs.start + both + (candidate.split ? splitting : 0);
+}
+
+}  // namespace
+
+std::vector<Guess> guess_lengths(const Request& request) {
+  std::vector<Guess> guesses{guess_from_bounds(request)};
+  // An engine bounds a step by the longest context that it serves, which is seldom reached.
+  const auto is_step = [](const Lengths& some) { return some.queries <= kFewestRows; };
+  if (request.config.block_size && std::ranges::all_of(guesses[0], is_step)) {
+    for (Lengths& some : guesses.emplace_back(guesses[0])) some.keys = std::min(some.keys, 2048.0);
+  }
+  return guesses;
+}
+
+double estimate(const Request& request, std::span<const Guess> guesses, const Candidate& candidate,
+                const BackendCosts& backend, int multiprocessors) {
+  double product = 1;
+  for (const Guess& guess : guesses)
+    product *= time_of(request, guess, candidate, backend, multiprocessors);
+  return std::pow(product, 1 / static_cast<double>(guesses.size()));
 }
 
 }  // namespace regard::gpu

@@ -20,7 +20,7 @@ struct TileCosts {
   double alone;    // The share of those two that is left for a block that has the SM to itself.
   double resting;  // The share of a key tile's that is left where the tile has no real rows.
   double per_megabyte;
-  double slow_loads;  // For each key tile, where keys are gathered or widened.
+  double slow_loads;  // For each key tile, if keys are gathered, widened or ill aligned.
 };
 
 using NamedCosts = std::pair<std::string_view, TileCosts>;
@@ -58,10 +58,13 @@ struct Lengths {
   bool exact = true;  // Otherwise those are means.
 };
 
-/// The real ones lie on the device, so this goes by the arrays' shapes and the caller's bounds.
-std::vector<Lengths> guess_lengths(const Request& request);
+using Guess = std::vector<Lengths>;  // At a whole batch.
 
-double estimate(const Request& request, std::span<const Lengths> lengths,
-                const Candidate& candidate, const BackendCosts& backend, int multiprocessors);
+/// The real ones lie on the device, so this goes by the arrays' shapes and the caller's bounds.
+std::vector<Guess> guess_lengths(const Request& request);
+
+/// The geometric mean over the guesses.
+double estimate(const Request& request, std::span<const Guess> guesses, const Candidate& candidate,
+                const BackendCosts& backend, int multiprocessors);
 
 }  // namespace regard::gpu
