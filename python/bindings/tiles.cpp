@@ -50,7 +50,8 @@ struct Candidates {
                            parse_options(call, options, Access::read).options);
     listed = gpu::list_candidates(menu, request, device);
     guesses = sequences.empty() ? gpu::guess_lengths(request) : std::vector<gpu::Guess>(1);
-    for (const auto& [count, queries, keys] : sequences) guesses[0].push_back({count, queries, keys});
+    for (const auto& [count, queries, keys] : sequences)
+      guesses[0].push_back({count, queries, keys});
   }
 
   std::vector<std::string> names() const {
@@ -65,8 +66,8 @@ struct Candidates {
     gpu::Variant variant = *candidate.variant;
     variant.costs = std::bit_cast<gpu::TileCosts>(tile);
     candidate.variant = &variant;
-    return gpu::estimate(request, guesses,
-                         candidate, std::bit_cast<gpu::BackendCosts>(backend), device.cores);
+    return gpu::estimate(request, guesses, candidate, std::bit_cast<gpu::BackendCosts>(backend),
+                         device.cores);
   }
 
   const gpu::Menu& menu;
@@ -90,7 +91,10 @@ void bind_tiles(nb::module_& module) {
                    [](const Candidates& self) {
                      return gpu::choose(self.menu, self.request, self.device).name();
                    })
-      .def("contends", [](const Candidates& self, std::size_t index) { return gpu::contends(self.listed.at(index), self.listed); })
+      .def("contends",
+           [](const Candidates& self, std::size_t index) {
+             return gpu::contends(self.listed.at(index), self.listed);
+           })
       .def("estimate", &Candidates::estimate);
 }
 

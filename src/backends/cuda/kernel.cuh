@@ -37,10 +37,10 @@ __device__ void attend(const Job& job, const PlacedWork& work, typename Cores::S
   for_each_strip([&](int strip, int /*row*/) { softmax[strip].reset(); });
   int first_key = warp_uniform(work.first_key);
 #pragma unroll 1
-  do {
+  for (bool more = true; more; first_key += kShape.keys) {
     typename Softmax::Scores scores[kShape.strips];
     typename Softmax::Weights weights[kShape.strips];
-    cores.score(scores, first_key, has_rows);
+    more = cores.score(scores, first_key, has_rows);
     if (!has_rows) continue;
     if (!rules.leaves(first_key))
       for_each_strip([&](int strip, int row) { rules.apply(scores[strip], row, first_key); });
@@ -49,7 +49,7 @@ __device__ void attend(const Job& job, const PlacedWork& work, typename Cores::S
                                !softmax[strip].settled() || rules.rising());
     });
     cores.mix(output, weights);
-  } while ((first_key += kShape.keys) < work.run.end);
+  }
 
   if (!has_rows) return;
   for_each_strip([&](int strip, int row) {
@@ -62,7 +62,9 @@ template <class Cores>
 __global__ void __launch_bounds__(Cores::kShape.threads(), Cores::kShape.blocks_per_sm)
     attention_kernel(const __grid_constant__ Job job) {
   extern __shared__ __align__(16) std::byte shared_bytes[];
-  auto& [tiles, source] = *reinterpret_cast<SharedStorage<Cores>*>(shared_bytes);
+  // Hidden from the compiler, which would read it from a slow special register in the main loop.
+  const SharedAddress base = warp_uniform(shared_address(shared_bytes));
+  auto& [tiles, source] = *static_cast<SharedStorage<Cores>*>(__cvta_shared_to_generic(base));
   constexpr int kWarps = Cores::kShape.warps;
   // Found anew at each use, to save a register.
   const auto warp = [] { return kWarps == 1 ? 0 : warp_uniform(threadIdx.x / kWarpSize); };

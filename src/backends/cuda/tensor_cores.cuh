@@ -37,8 +37,8 @@ class TensorCores {
     load_keys();
   }
 
-  /// scores = Q Kᵀ, for one key tile; a warp with no rows only loads.
-  __device__ void score(Fragment<kShape.keys> (&scores)[kShape.strips], int first_key,
+  /// scores = Q Kᵀ, for one key tile; a warp with no rows only loads. True if another follows.
+  __device__ bool score(Fragment<kShape.keys> (&scores)[kShape.strips], int first_key,
                         bool has_rows) {
     wait_for_loads();
 
@@ -48,7 +48,9 @@ class TensorCores {
     locate(first_key + kShape.keys);
     if (has_rows) multiply_keys(scores);
     wait_for_loads();
-    if (first_key + kShape.keys < work_.run.end) load_keys();
+    const bool more = first_key + kShape.keys < work_.run.end;
+    if (more) load_keys();
+    return more;
   }
 
   /// output += P V

@@ -136,8 +136,8 @@ Guess guess_from_bounds(const Request& request) {
   return {first, {count - 1, others(queries, first.queries), others(keys, first.keys), equal}};
 }
 
-double time_of(const Request& request, const Guess& lengths,
-                const Candidate& candidate, const BackendCosts& backend, int multiprocessors) {
+double time_of(const Request& request, const Guess& lengths, const Candidate& candidate,
+               const BackendCosts& backend, int multiprocessors) {
   const auto& [name, kernel, tile, paired, costs] = *candidate.variant;
   const int blocks = multiprocessors * tile.blocks_per_sm;
   const double teams = paired ? blocks / 2.0 : blocks;

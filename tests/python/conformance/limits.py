@@ -17,6 +17,10 @@ BOUNDS_ARE_HINTS = {"cuda", "cudnn", "hopper"}
 
 # Backends that keep float16's accuracy over very many keys, beyond what the contract asks.
 KEEP_LONG_SUMS = {"cpu", "cuda", "cudnn", "hopper", "reference"}
+# Those of them that lose the weights under float16's least number, as docs/cudnn.md says.
+LOSE_SMALL_WEIGHTS = {"cudnn"}
+# What a sum of one sign loses on tensor cores, for each key that is not split off: docs/api.md.
+DRIFT_PER_KEY = 7e-9
 
 # Words of the reasons that the adapters document. A library that fails to compile is none of them.
 ADAPTERS_DECLINE = {

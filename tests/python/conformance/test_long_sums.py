@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from . import oracle
-from .limits import KEEP_LONG_SUMS
+from .limits import DRIFT_PER_KEY, KEEP_LONG_SUMS, LOSE_SMALL_WEIGHTS
 from .problems import Problem, normal
 
 CHECKED_QUERIES = 4
@@ -18,12 +18,12 @@ def sequences_for(backend, crowded, keys):
     return normal(backend.device, [queries], [keys], heads=heads, kv_heads=1)
 
 
-def check_the_last_rows(backend, problem):
+def check_the_last_rows(backend, problem, tolerance=1e-3):
     out, _ = backend.run(problem)
     last = Problem(problem.q[-CHECKED_QUERIES:, :2], problem.k, problem.v, problem.options.copy())
     last.options.pop("cu_seqlens_q")
     want, _ = oracle.attend(*last.arrays, last.options)
-    assert torch.dist(out[-CHECKED_QUERIES:, :2].double(), want) < 1e-3 * want.norm()
+    assert torch.dist(out[-CHECKED_QUERIES:, :2].double(), want) < tolerance * want.norm()
 
 
 each_crowd = pytest.mark.parametrize("crowded", [False, True], ids=["one_query", "crowded"])
@@ -39,14 +39,18 @@ def test_a_sink_key_does_not_drown_the_others(backend, place, crowded):
     sequences.k[place, :, 0] = 18
     sequences.v += 1
     sequences.v[place] = 0.02 * torch.randn_like(sequences.v[place])
-    check_the_last_rows(backend, sequences.arranged(causal=True))
+    tolerance = 2e-2 if backend.name in LOSE_SMALL_WEIGHTS and place == 0 else 1e-3
+    check_the_last_rows(backend, sequences.arranged(causal=True), tolerance)
 
 
 @each_crowd
 @pytest.mark.parametrize("options", [{}, {"batch_invariant": True}], ids=["plain", "invariant"])
-def test_a_million_values_of_one_sign(backend, options, crowded):
+@pytest.mark.parametrize("keys", [2**17, 2**20])
+def test_very_many_values_of_one_sign(backend, keys, options, crowded):
     """A sum that rounds towards zero, as a tensor core's does, falls behind."""
-    keys = 2**20 if backend.device != "cpu" else 2**13 if backend.name == "reference" else 2**16
+    tolerance = 1e-3 if backend.device == "cpu" else max(1e-3, DRIFT_PER_KEY * keys)
+    if backend.device == "cpu":
+        keys //= 128 if backend.name == "reference" else 16
     sequences = sequences_for(backend, crowded, keys)
     sequences.v.abs_()
-    check_the_last_rows(backend, sequences.arranged(**options))
+    check_the_last_rows(backend, sequences.arranged(**options), tolerance)
