@@ -26,7 +26,7 @@ SOURCE = Path(__file__).parents[2] / "src/backends"
 # In the order of `TileCosts` and `BackendCosts`: a first guess, the least and the most.
 TILE = np.array([
     (4000, 500, 30000), (1500, 10, 1e5), (1000, 20, 1e6), (0.6, 0.05, 1), (0.5, 0.05, 1),
-    (330, 250, 5000), (500, 1, 1e5),
+    (330, 250, 5000), (500, 1, 1e5), (10, 0.1, 1000),
 ])  # fmt: skip
 BACKEND = np.array([
     (0.3, 0.01, 1), (1000, 10, 2e4), (3000, 10, 2e4), (1000, 10, 2e4), (10, 0.01, 500),

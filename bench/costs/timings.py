@@ -12,7 +12,7 @@ import torch
 from harness import own, rows, timing
 from harness.case import Case
 from regard._core import tiles
-from regard._workloads import Workload
+from regard._workloads import ENGINE_CONTEXT, Workload
 
 BACKENDS = ("hopper", "cuda")
 EFFORT = timing.Effort(copies=1, calls=4, graph_microseconds=1_500, warm_ups=1, samples=3)
@@ -38,7 +38,14 @@ def _changes(row: Workload, dice: random.Random) -> dict[str, Any]:
         return {"block_size": None, "head_size": size, "value_size": value_size}
     if row.group in ("decode", "latent") and dice.random() < 0.3:
         return {"context": 0}  # A bound that the lengths reach.
+    if row.group in ("decode", "latent", "mixed") and dice.random() < 0.4:
+        return {"seqs": [_skewed(q, k, dice) for count, q, k in row.seqs for _ in range(count)]}
     return {}
+
+
+def _skewed(queries: int, keys: int, dice: random.Random) -> list[int]:
+    """A served batch has a long tail of lengths."""
+    return [1, queries, min(queries + round(keys * dice.lognormvariate(-0.6, 1)), ENGINE_CONTEXT)]
 
 
 def candidates(backend: str, case: Case, multiprocessors: int, *, known: bool = True) -> Any:

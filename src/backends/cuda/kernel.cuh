@@ -63,7 +63,9 @@ __global__ void __launch_bounds__(Cores::kShape.threads(), Cores::kShape.blocks_
     attention_kernel(const __grid_constant__ Job job) {
   extern __shared__ __align__(16) std::byte shared_bytes[];
   // Hidden from the compiler, which would read it from a slow special register in the main loop.
-  const SharedAddress base = warp_uniform(shared_address(shared_bytes));
+  SharedAddress base = shared_address(shared_bytes);
+  if (Cores::kShape.blocks_per_sm != 4)
+    base = warp_uniform(base);  // Those have no register for it.
   auto& [tiles, source] = *static_cast<SharedStorage<Cores>*>(__cvta_shared_to_generic(base));
   constexpr int kWarps = Cores::kShape.warps;
   // Found anew at each use, to save a register.

@@ -44,7 +44,8 @@ struct TileShape {
             .row_step = warp_rows(),
             .blocks_per_sm = blocks_per_sm,
             .slices_values = true,
-            .shortest_run = warps == 1 ? 64 : 128};
+            .shortest_run = warps == 1 ? 64 : 128,
+            .slack_eighths = warps == 1 ? 20 : 9};  // Half of those blocks keep the memory busy.
   }
 };
 

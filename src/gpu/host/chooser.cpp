@@ -16,7 +16,7 @@ thread_local std::string forced;
 
 void Menu::add(std::string_view kind, std::string_view suffix, std::size_t kernel, const Tile& tile,
                bool paired) {
-  constexpr TileCosts kUnknown{1e18, 1, 0, 1, 1, 0, 0};
+  constexpr TileCosts kUnknown{1e18, 1, 0, 1, 1, 0, 0, 0};
   const std::string name =
       concat(kind, '-', tile.head_size, '-', tile.rows, 'x', tile.keys, suffix);
   const auto found = std::ranges::find(fitted, name, &NamedCosts::first);
@@ -53,12 +53,16 @@ std::vector<Candidate> list_candidates(const Menu& menu, const Request& request,
   return candidates;
 }
 
-bool contends(const Candidate& candidate, std::span<const Candidate> all) {
+bool contends(const Candidate& candidate, std::span<const Candidate> all, const Guess& guess) {
   const Tile& tile = candidate.variant->tile;
+  const bool risky = !candidate.split && std::ranges::any_of(guess, [](const Lengths& some) {
+    return some.count > 0 && some.decoding() && some.keys > kShortContext;
+  });
   return std::ranges::none_of(all, [&](const Candidate& other) {
     const Tile& narrower = other.variant->tile;
     const bool alike = narrower.rows == tile.rows && narrower.packed == tile.packed;
-    return narrower.head_size * (alike ? 1 : 2) < tile.head_size;
+    return narrower.head_size * (alike ? 1 : 2) < tile.head_size ||
+           (risky && other.split && other.variant == candidate.variant);
   });
 }
 
@@ -75,7 +79,8 @@ Candidate choose(const Menu& menu, const Request& request, const DeviceInfo& dev
   const std::vector<Guess> guesses = guess_lengths(request);
   std::vector<double> costs(candidates.size());
   std::ranges::transform(candidates, costs.begin(), [&](Candidate candidate) {
-    if (!contends(candidate, candidates)) return std::numeric_limits<double>::infinity();
+    if (!contends(candidate, candidates, guesses[0]))
+      return std::numeric_limits<double>::infinity();
     // Whether an invariant plan can split follows its batch, so that may not decide its tile.
     candidate.split &= !request.config.batch_invariant;
     return estimate(request, guesses, candidate, menu.costs, device.cores);

@@ -34,8 +34,9 @@ struct Menu {
 std::vector<Candidate> list_candidates(const Menu& menu, const Request& request,
                                        const DeviceInfo& device);
 
-/// Not if a narrower tile of its shape fits too, or any tile under half as wide.
-bool contends(const Candidate& candidate, std::span<const Candidate> all);
+/// Not if a narrower tile of its shape fits too, or any tile under half as wide. Nor if it
+/// forgoes splitting where one long sequence, decoding among short ones, could leave the GPU idle.
+bool contends(const Candidate& candidate, std::span<const Candidate> all, const Guess& guess);
 
 /// The one that should finish first. Throws `Declined` if there is none.
 Candidate choose(const Menu& menu, const Request& request, const DeviceInfo& device);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "gpu/host/bounds.hpp"
 #include "gpu/schedule/runs.hpp"
@@ -70,7 +71,8 @@ std::vector<double> splits_of(const Request& request, std::span<const Tiled> gro
   if (request.config.batch_invariant) return splits;
   RunLengths runs{};
   for (const Tiled& group : groups)
-    runs.share += static_cast<float>(kRunSlack * group.items * group.most_key_tiles / teams);
+    runs.share +=
+        static_cast<float>(tile.slack_eighths / 8.0 * group.items * group.most_key_tiles / teams);
   for (const bool uneven : {false, true}) {
     runs.uneven = uneven;
     double items = 0;
@@ -157,6 +159,8 @@ double time_of(const Request& request, const Guess& lengths, const Candidate& ca
   const double pace =
       costs.alone + (1 - costs.alone) * neighbours / std::max(tile.blocks_per_sm - 1, 1);
 
+  const int page = std::gcd(request.config.block_size.value_or(0), tile.keys);
+  const double loads = candidate.slow_loads ? costs.slow_loads : costs.per_page * tile.keys / page;
   double total = 0;
   double longest = 0;
   double bytes = 0;
@@ -165,8 +169,7 @@ double time_of(const Request& request, const Guess& lengths, const Candidate& ca
     const Tiled& group = groups[n];
     const double partial_rows = ways(n) > 1 ? group.rows * tile.value_size / 128 : 0;
     const double fixed = pace * costs.per_item + backend.per_partial_row * partial_rows;
-    const double step = pace * costs.per_key_tile * std::lerp(costs.resting, 1, group.busy) +
-                        (candidate.slow_loads ? costs.slow_loads : 0);
+    const double step = pace * costs.per_key_tile * std::lerp(costs.resting, 1, group.busy) + loads;
     total += group.items * (ways(n) * fixed + step * group.mean_key_tiles);
     longest = std::max(longest, fixed + step * std::ceil(group.most_key_tiles / ways(n)));
     bytes += group.bytes;
@@ -192,9 +195,9 @@ double time_of(const Request& request, const Guess& lengths, const Candidate& ca
 std::vector<Guess> guess_lengths(const Request& request) {
   std::vector<Guess> guesses{guess_from_bounds(request)};
   // An engine bounds a step by the longest context that it serves, which is seldom reached.
-  const auto is_step = [](const Lengths& some) { return some.queries <= kFewestRows; };
-  if (request.config.block_size && std::ranges::all_of(guesses[0], is_step)) {
-    for (Lengths& some : guesses.emplace_back(guesses[0])) some.keys = std::min(some.keys, 2048.0);
+  if (request.config.block_size && std::ranges::all_of(guesses[0], &Lengths::decoding)) {
+    for (Lengths& some : guesses.emplace_back(guesses[0]))
+      some.keys = std::min(some.keys, kShortContext);
   }
   return guesses;
 }

@@ -21,6 +21,7 @@ struct TileCosts {
   double resting;  // The share of a key tile's that is left where the tile has no real rows.
   double per_megabyte;
   double slow_loads;  // For each key tile, if keys are gathered, widened or ill aligned.
+  double per_page;
 };
 
 using NamedCosts = std::pair<std::string_view, TileCosts>;
@@ -56,7 +57,11 @@ struct Lengths {
   double queries;
   double keys;
   bool exact = true;  // Otherwise those are means.
+
+  bool decoding() const { return queries <= 16; }
 };
+
+inline constexpr double kShortContext = 2048;
 
 using Guess = std::vector<Lengths>;  // At a whole batch.
 

@@ -11,9 +11,6 @@ namespace regard::gpu {
 /// A sequence with no more rows than this is thin: it waits for memory, not for arithmetic.
 inline constexpr int kThinRows = 64;
 
-/// Runs may be this much longer than a share, rather than leave a few over for another wave.
-inline constexpr float kRunSlack = 1.125F;
-
 /// Where runs are short, a block makes about this many rows of partial results: eight runs of a
 /// tile with `kFewestRows` or fewer, or fewer runs of a taller one.
 inline constexpr int kPartialRowsPerBlock = 128;

@@ -67,7 +67,7 @@ struct Splitter {
 
     const unsigned teams = Team<kTile>(job).count();
     total = warp_reduce(total, [](float a, float b) { return a + b; });
-    splitter.runs.share = kRunSlack * __fdividef(total * job.parts, teams);
+    splitter.runs.share = kTile.slack_eighths / 8.F * __fdividef(total * job.parts, teams);
     std::uint32_t items = 0;
     int longest = 0;
     bool cut = false;

@@ -53,6 +53,8 @@ struct Tile {
   bool can_pair = false;       // Two blocks can take neighbouring rows, and share their keys.
   bool joins = false;          // The kernel can join its own split keys.
   int shortest_run = 128;      // Of keys, that is worth its start.
+  /// Runs may be this many eighths of a share, rather than leave a few over for another wave.
+  int slack_eighths = 9;
 };
 
 }  // namespace regard::gpu
