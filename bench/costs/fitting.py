@@ -26,7 +26,7 @@ SOURCE = Path(__file__).parents[2] / "src/backends"
 # In the order of `TileCosts` and `BackendCosts`: a first guess, the least and the most.
 TILE = np.array([
     (4000, 500, 30000), (1500, 10, 1e5), (1000, 20, 1e6), (0.6, 0.05, 1), (0.5, 0.05, 1),
-    (330, 250, 5000), (500, 1, 1e5), (10, 0.1, 1000),
+    (330, 250, 5000), (500, 1, 1e5), (10, 0.1, 1000), (100, 1, 1e4),
 ])  # fmt: skip
 BACKEND = np.array([
     (0.3, 0.01, 1), (1000, 10, 2e4), (3000, 10, 2e4), (1000, 10, 2e4), (10, 0.01, 500),
@@ -72,7 +72,10 @@ class Model:
             raise ValueError(f"no row ran on the tile {self.names[min(untimed)]}; time more rows")
         self.row = np.array([n for n, _ in timed])
         self.measured = np.log([1e3 * samples[n].microseconds[name] for n, name in timed])
-        self.losses = self.measured - self.row_least(self.measured)
+        best = self.row_least(self.measured)
+        self.losses = self.measured - best
+        # A share of a long row is more of a model's time, and is measured more exactly.
+        self.stakes = np.clip(np.exp((best - np.median(best)) / 2), 0.3, 3)
 
     def row_least(self, values: np.ndarray) -> np.ndarray:
         return np.minimum.reduceat(values, np.unique(self.row, return_index=True)[1])[self.row]
@@ -102,7 +105,8 @@ class Model:
 
 
 def _fit_times(model: Model, guess: np.ndarray, bounds: optimize.Bounds) -> Any:
-    weights = np.maximum(np.exp(-2 * model.losses), 0.1)  # The near-best must be told apart.
+    # Only the candidates near a row's best have to be told apart.
+    weights = model.stakes * np.maximum(np.exp(-2 * model.losses), 0.1)
     shares = weights / model.row_sum(weights)
     row_mean = sparse.csr_array((shares, (model.row, range(len(shares)))))
 
@@ -123,15 +127,16 @@ def _fit_times(model: Model, guess: np.ndarray, bounds: optimize.Bounds) -> Any:
 
 
 def _fit_choices(model: Model, times: Any, bounds: optimize.Bounds) -> np.ndarray:
+    losses = model.stakes**2 * model.losses
     stiffness = FIT_WEIGHT * times.jac.T @ times.jac + GUESS_WEIGHT * np.eye(len(times.x))
 
     def loss(logs: np.ndarray) -> tuple[float, np.ndarray]:
         estimates = model.estimates(logs, "guessed")
         odds = np.exp((model.row_least(estimates) - estimates) / DOUBT)
         chances = odds / model.row_sum(odds)
-        slopes = chances * (model.row_sum(chances * model.losses) - model.losses) / DOUBT
+        slopes = chances * (model.row_sum(chances * losses) - losses) / DOUBT
         pull = stiffness @ (logs - times.x)
-        total = chances @ model.losses + pull @ (logs - times.x) / 2
+        total = chances @ losses + pull @ (logs - times.x) / 2
         return total, slopes @ model.slopes(logs, "guessed") + pull
 
     return optimize.minimize(loss, times.x, jac=True, bounds=bounds, options={"maxiter": 150}).x

@@ -31,7 +31,9 @@ def drawn(first_seed: int) -> Iterator[Workload]:
 
 
 def _changes(row: Workload, dice: random.Random) -> dict[str, Any]:
-    if row.mask:  # It would cost all candidates alike.
+    if row.softcap:  # The model leaves out what costs all candidates alike.
+        return {"softcap": None}
+    if row.mask:
         return {"mask": None, "type": dice.choice(["encoder", "decoder"])}
     if row.group == "prefill" and not row.fp8 and dice.random() < 0.5:
         size, value_size = dice.choice(UNPAGED_SIZES)

@@ -45,7 +45,8 @@ struct TileShape {
             .blocks_per_sm = blocks_per_sm,
             .slices_values = true,
             .shortest_run = warps == 1 ? 64 : 128,
-            .slack_eighths = warps == 1 ? 20 : 9};  // Half of those blocks keep the memory busy.
+            .slack_eighths =
+                blocks_per_sm >= 8 ? 20 : 9};  // Half of those blocks keep the memory busy.
   }
 };
 

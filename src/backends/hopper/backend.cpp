@@ -16,7 +16,6 @@ gpu::Fit fit(const gpu::Variant& variant, const Request& request, const DeviceIn
   const TileShape& shape = kShapes.at(variant.kernel);
   if (shape.latent() && !config.use_mla) return gpu::Fit::no;
   if (variant.paired && config.batch_invariant) return gpu::Fit::no;
-  if (shape.plain() && config.head_size % 32 != 0) return gpu::Fit::with_slow_loads;
   if (!is_fp8(config.kv_cache_dtype) && box_keys(config, shape.keys) != 0) return gpu::Fit::yes;
   // Only the copy engine loads for two blocks, or for two KV heads.
   return variant.paired || shape.kv_heads > 1 ? gpu::Fit::no : gpu::Fit::with_slow_loads;

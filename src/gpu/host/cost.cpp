@@ -160,7 +160,9 @@ double time_of(const Request& request, const Guess& lengths, const Candidate& ca
       costs.alone + (1 - costs.alone) * neighbours / std::max(tile.blocks_per_sm - 1, 1);
 
   const int page = std::gcd(request.config.block_size.value_or(0), tile.keys);
-  const double loads = candidate.slow_loads ? costs.slow_loads : costs.per_page * tile.keys / page;
+  const double loads =
+      (candidate.slow_loads ? costs.slow_loads : costs.per_page * tile.keys / page) +
+      costs.misaligned * (6 - std::log2(std::gcd(request.config.head_size, 64)));
   double total = 0;
   double longest = 0;
   double bytes = 0;
@@ -196,8 +198,9 @@ std::vector<Guess> guess_lengths(const Request& request) {
   std::vector<Guess> guesses{guess_from_bounds(request)};
   // An engine bounds a step by the longest context that it serves, which is seldom reached.
   if (request.config.block_size && std::ranges::all_of(guesses[0], &Lengths::decoding)) {
-    for (Lengths& some : guesses.emplace_back(guesses[0]))
-      some.keys = std::min(some.keys, kShortContext);
+    for (const double keys : {2 * kShortContext, kShortContext / 4}) {
+      for (Lengths& some : guesses.emplace_back(guesses[0])) some.keys = std::min(some.keys, keys);
+    }
   }
   return guesses;
 }

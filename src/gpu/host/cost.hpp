@@ -20,8 +20,10 @@ struct TileCosts {
   double alone;    // The share of those two that is left for a block that has the SM to itself.
   double resting;  // The share of a key tile's that is left where the tile has no real rows.
   double per_megabyte;
-  double slow_loads;  // For each key tile, if keys are gathered, widened or ill aligned.
-  double per_page;
+  // More for each key tile:
+  double slow_loads;  // if keys are gathered or widened,
+  double per_page;    // or else for each page in it;
+  double misaligned;  // for each halving, from 128 bytes, of the alignment of rows.
 };
 
 using NamedCosts = std::pair<std::string_view, TileCosts>;
