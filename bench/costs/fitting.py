@@ -1,8 +1,4 @@
-"""The constants of the chooser's model, from timings.
-
-They are first fitted to the times, with the real lengths. They are then moved, as little as they
-can be, to where a plan, which has only its bounds, loses least by its choices.
-"""
+"""Least squares on the logarithms of the times, through the chooser's own model."""
 
 import collections
 import dataclasses
@@ -31,9 +27,8 @@ TILE = np.array([
 BACKEND = np.array([
     (0.3, 0.01, 1), (1000, 10, 2e4), (3000, 10, 2e4), (1000, 10, 2e4), (10, 0.01, 500),
 ])  # fmt: skip
-COMMON_WEIGHT = 0.3  # An error that all of a row's candidates share changes no choice.
-DOUBT = 0.02  # In choosing, an estimate that is this much lower is e times as likely to win.
-FIT_WEIGHT = 0.3  # Of the times against the choices.
+NEARNESS = 4  # A candidate counts by its speed, beside the best one's, to this power.
+COMMON_WEIGHT = 0.2  # An error that all of a row's candidates share changes no choice.
 GUESS_WEIGHT = 0.01  # Holds a constant that no timing bears on.
 
 
@@ -66,90 +61,61 @@ class Model:
     def __init__(self, backend: str, samples: list[Sample]) -> None:
         self.names = [tile["name"] for tile in tiles.variants(backend)]
         timed = [(n, name) for n, sample in enumerate(samples) for name in sample.microseconds]
-        self._points = [(samples[n], samples[n].known.names.index(name)) for n, name in timed]
+        self._points = [(samples[n].known, samples[n].known.names.index(name)) for n, name in timed]
         self._tile = np.array([self.names.index(name.removesuffix("+split")) for _, name in timed])
         if untimed := set(range(len(self.names))) - set(self._tile):
             raise ValueError(f"no row ran on the tile {self.names[min(untimed)]}; time more rows")
         self.row = np.array([n for n, _ in timed])
-        self.measured = np.log([1e3 * samples[n].microseconds[name] for n, name in timed])
-        best = self.row_least(self.measured)
-        self.losses = self.measured - best
-        # A share of a long row is more of a model's time, and is measured more exactly.
-        self.stakes = np.clip(np.exp((best - np.median(best)) / 2), 0.3, 3)
-
-    def row_least(self, values: np.ndarray) -> np.ndarray:
-        return np.minimum.reduceat(values, np.unique(self.row, return_index=True)[1])[self.row]
-
-    def row_sum(self, values: np.ndarray) -> np.ndarray:
-        return np.bincount(self.row, values)[self.row]
+        self.measured = np.array([1e3 * samples[n].microseconds[name] for n, name in timed])
+        self.best = np.array([1e3 * min(sample.microseconds.values()) for sample in samples])
 
     def constants(self, logs: np.ndarray) -> tuple[list[list[float]], list[float]]:
         own, common = np.split(np.exp(logs), [-len(BACKEND)])
         return own.reshape(len(self.names), -1).tolist(), common.tolist()
 
-    def estimates(self, logs: np.ndarray, lengths: str) -> np.ndarray:
+    def errors(self, logs: np.ndarray) -> np.ndarray:
         own, common = self.constants(logs)
         pairs = zip(self._points, self._tile, strict=True)
-        return np.log([getattr(s, lengths).estimate(n, own[t], common) for (s, n), t in pairs])
+        return np.log([known.estimate(n, own[t], common) for (known, n), t in pairs] / self.measured)
 
-    def slopes(self, logs: np.ndarray, lengths: str) -> np.ndarray:
+    def slopes(self, logs: np.ndarray) -> np.ndarray:
         """A timing depends on one tile, so a constant is varied for all tiles at once."""
-        step, here = 1e-4, self.estimates(logs, lengths)
+        step, here = 1e-4, self.errors(logs)
         slopes = np.zeros((len(here), len(logs)))
         columns = [self._tile * len(TILE) + n for n in range(len(TILE))]
         columns += [np.full_like(self._tile, len(logs) - 1 - n) for n in range(len(BACKEND))]
         for column in columns:
             moved = logs + step * np.isin(np.arange(len(logs)), column)
-            slopes[np.arange(len(here)), column] = (self.estimates(moved, lengths) - here) / step
+            slopes[np.arange(len(here)), column] = (self.errors(moved) - here) / step
         return slopes
-
-
-def _fit_times(model: Model, guess: np.ndarray, bounds: optimize.Bounds) -> Any:
-    # Only the candidates near a row's best have to be told apart.
-    weights = model.stakes * np.maximum(np.exp(-2 * model.losses), 0.1)
-    shares = weights / model.row_sum(weights)
-    row_mean = sparse.csr_array((shares, (model.row, range(len(shares)))))
-
-    def weighted(values: np.ndarray) -> np.ndarray:
-        common = (row_mean @ values)[model.row]
-        return sparse.diags_array(weights) @ (values - (1 - COMMON_WEIGHT) * common)
-
-    def residuals(logs: np.ndarray) -> np.ndarray:
-        errors = model.estimates(logs, "known") - model.measured
-        return np.concatenate([weighted(errors), GUESS_WEIGHT * (logs - guess)])
-
-    def jacobian(logs: np.ndarray) -> np.ndarray:
-        return np.vstack([weighted(model.slopes(logs, "known")), GUESS_WEIGHT * np.eye(len(logs))])
-
-    return optimize.least_squares(
-        residuals, guess, jacobian, bounds, loss="soft_l1", f_scale=0.03, ftol=1e-5
-    )
-
-
-def _fit_choices(model: Model, times: Any, bounds: optimize.Bounds) -> np.ndarray:
-    losses = model.stakes**2 * model.losses
-    stiffness = FIT_WEIGHT * times.jac.T @ times.jac + GUESS_WEIGHT * np.eye(len(times.x))
-
-    def loss(logs: np.ndarray) -> tuple[float, np.ndarray]:
-        estimates = model.estimates(logs, "guessed")
-        odds = np.exp((model.row_least(estimates) - estimates) / DOUBT)
-        chances = odds / model.row_sum(odds)
-        slopes = chances * (model.row_sum(chances * losses) - losses) / DOUBT
-        pull = stiffness @ (logs - times.x)
-        total = chances @ losses + pull @ (logs - times.x) / 2
-        return total, slopes @ model.slopes(logs, "guessed") + pull
-
-    return optimize.minimize(loss, times.x, jac=True, bounds=bounds, options={"maxiter": 150}).x
 
 
 def fit(backend: str, samples: list[Sample]) -> tuple[dict[str, list[float]], list[float]]:
     """The constants of each tile, and those of the backend."""
     model = Model(backend, samples)
     guess, *limits = np.log(np.concatenate([np.tile(TILE, (len(model.names), 1)), BACKEND]).T)
-    bounds = optimize.Bounds(*limits)
-    logs = _fit_choices(model, _fit_times(model, guess, bounds), bounds)
-    error = np.median(np.abs(model.estimates(logs, "known") - model.measured))
-    print(f"{backend}: {len(model.row)} timings of {len(samples)} rows, typically off by {error:.0%}")
+    # Long rows are more of a model's time, and only candidates near the best must be told apart.
+    best = model.best[model.row]
+    weights = np.clip(np.sqrt(best / np.median(best)), 0.3, 3)
+    weights *= np.maximum((best / model.measured) ** NEARNESS, 0.05)
+    shares = weights / np.bincount(model.row, weights)[model.row]
+    row_mean = sparse.csr_array((shares, (model.row, range(len(shares)))))
+
+    def weighted(values: np.ndarray) -> np.ndarray:
+        common = (row_mean @ values)[model.row]
+        return sparse.diags_array(weights) @ (values - (1 - COMMON_WEIGHT) * common)
+
+    logs = optimize.least_squares(
+        lambda logs: np.concatenate([weighted(model.errors(logs)), GUESS_WEIGHT * (logs - guess)]),
+        guess,
+        lambda logs: np.vstack([weighted(model.slopes(logs)), GUESS_WEIGHT * np.eye(len(logs))]),
+        optimize.Bounds(*limits),
+        loss="soft_l1",
+        f_scale=0.03,
+        ftol=1e-4,
+    ).x
+    error = np.median(np.abs(model.errors(logs)))
+    print(f"{backend}: {len(best)} timings of {len(samples)} rows, typically off by {error:.0%}")
     own, common = model.constants(logs)
     return dict(zip(model.names, own, strict=True)), common
 

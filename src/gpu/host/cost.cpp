@@ -83,7 +83,9 @@ std::vector<double> splits_of(const Request& request, std::span<const Tiled> gro
       items += groups[n].items * splits[n];
       longest = std::max(longest, std::ceil(groups[n].most_key_tiles / splits[n]));
     }
-    if (std::ceil(items / teams) * longest <= std::ceil(runs.share)) break;
+    const double step = tile.joins ? teams / tile.blocks_per_sm : teams;
+    if (std::max(std::ceil(items / step) * step / teams, 1.0) * longest <= std::ceil(runs.share))
+      break;
   }
   return splits;
 }

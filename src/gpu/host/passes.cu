@@ -94,6 +94,7 @@ Passes::Passes(const Request& request, const Candidate& candidate, const Grid& g
   const int team = job_.paired ? 2 : 1;
   job_.blocks =
       team * static_cast<int>(std::clamp<std::int64_t>(items * splits, 1, grid.resident / team));
+  job_.multiprocessors = grid.resident / tile.blocks_per_sm;
   job_.fixed_splits = fixed_splits(request, tile, splits, job_.blocks);
   if (job_.fixed_splits != 1) {
     job_.partials.rows = counted(partial_rows(request, tile, splits, job_.blocks), kMostPartialRows,

@@ -8,7 +8,8 @@ namespace regard::gpu {
 
 struct Job : Problem {
   TicketCounter* counter;
-  int blocks;         // Unlike `gridDim.x`, ptxas reads this again rather than spill it.
+  int blocks;  // Unlike `gridDim.x`, ptxas reads this again rather than spill it.
+  unsigned multiprocessors;
   int head_parts;     // Items side by side over the heads.
   int parts;          // Those, times the slices of the values.
   int key_alignment;  // A power of two, on which key tiles should begin.

@@ -77,7 +77,10 @@ struct Splitter {
       longest = max(longest, ceil_div(sequence.key_tiles(job), ways));
       cut |= ways > 1;
     });
-    const float waves = ceil_div(warp_sum(items) * job.parts, teams);
+    // A thin block is faster once its neighbour on the SM has finished, so a wave can end halfway.
+    const unsigned step = kTile.joins ? min(job.multiprocessors, teams) : teams;
+    const unsigned steps = ceil_div(warp_sum(items) * job.parts, step);
+    const float waves = kTile.joins ? fmaxf(__fdividef(steps * step, teams), 1) : steps;
     splitter.runs.uneven = waves * warp_max(longest) > ceilf(splitter.runs.share);
     splitter.splits_any = splitter.runs.uneven || __any_sync(kWholeWarp, cut);
     return splitter;
