@@ -93,7 +93,7 @@ void bind_tiles(nb::module_& module) {
                    })
       .def("contends",
            [](const Candidates& self, std::size_t index) {
-             return gpu::contends(self.listed.at(index), self.listed,
+             return gpu::contends(self.listed.at(index), self.listed, self.request,
                                   gpu::guess_lengths(self.request)[0]);
            })
       .def("estimate", &Candidates::estimate);

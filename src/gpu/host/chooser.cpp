@@ -53,8 +53,12 @@ std::vector<Candidate> list_candidates(const Menu& menu, const Request& request,
   return candidates;
 }
 
-bool contends(const Candidate& candidate, std::span<const Candidate> all, const Guess& guess) {
+bool contends(const Candidate& candidate, std::span<const Candidate> all, const Request& request,
+              const Guess& guess) {
   const Tile& tile = candidate.variant->tile;
+  const double queries = std::ranges::max(guess, {}, &Lengths::queries).queries;
+  if (candidate.variant->paired && queries * rows_per_token(request.config, tile) <= tile.rows)
+    return false;
   const bool risky = !candidate.split && std::ranges::any_of(guess, [](const Lengths& some) {
     return some.count > 0 && some.decoding() && some.keys > kShortContext;
   });
@@ -79,11 +83,13 @@ Candidate choose(const Menu& menu, const Request& request, const DeviceInfo& dev
   const std::vector<Guess> guesses = guess_lengths(request);
   std::vector<double> costs(candidates.size());
   std::ranges::transform(candidates, costs.begin(), [&](Candidate candidate) {
-    if (!contends(candidate, candidates, guesses[0]))
+    if (!contends(candidate, candidates, request, guesses[0]))
       return std::numeric_limits<double>::infinity();
     // Whether an invariant plan can split follows its batch, so that may not decide its tile.
     candidate.split &= !request.config.batch_invariant;
-    return estimate(request, guesses, candidate, menu.costs, device.cores);
+    // A pair has to wait for two SMs at once, so it must gain more than the estimate's doubt.
+    const double doubt = candidate.variant->paired ? 1.02 : 1;
+    return doubt * estimate(request, guesses, candidate, menu.costs, device.cores);
   });
   return candidates[std::ranges::min_element(costs) - costs.begin()];
 }

@@ -34,9 +34,11 @@ struct Menu {
 std::vector<Candidate> list_candidates(const Menu& menu, const Request& request,
                                        const DeviceInfo& device);
 
-/// Not if a narrower tile of its shape fits too, or any tile under half as wide. Nor if it
-/// forgoes splitting where one long sequence, decoding among short ones, could leave the GPU idle.
-bool contends(const Candidate& candidate, std::span<const Candidate> all, const Guess& guess);
+/// Not if a narrower tile of its shape fits too, or any tile under half as wide. Nor for a pair
+/// whose second block would have no rows, or for whole keys where one long sequence may be
+/// decoding.
+bool contends(const Candidate& candidate, std::span<const Candidate> all, const Request& request,
+              const Guess& guess);
 
 /// The one that should finish first. Throws `Declined` if there is none.
 Candidate choose(const Menu& menu, const Request& request, const DeviceInfo& device);

@@ -171,7 +171,8 @@ double time_of(const Request& request, const Guess& lengths, const Candidate& ca
   bool joins = false;
   for (std::size_t n = 0; n < groups.size(); ++n) {
     const Tiled& group = groups[n];
-    const double partial_rows = ways(n) > 1 ? group.rows * tile.value_size / 128 : 0;
+    const double own_rows = std::min<double>(group.rows, tile.rows);
+    const double partial_rows = ways(n) > 1 ? own_rows * tile.value_size / 128 : 0;
     const double fixed = pace * costs.per_item + backend.per_partial_row * partial_rows;
     const double step = pace * costs.per_key_tile * std::lerp(costs.resting, 1, group.busy) + loads;
     total += group.items * (ways(n) * fixed + step * group.mean_key_tiles);
