@@ -58,7 +58,7 @@ if(REGARD_WITH_CUDA)
   target_sources(regard PRIVATE
     gpu/host/context.cpp
     gpu/host/counters.cu
-    gpu/host/fence.cpp
+    platform/cuda/fence.cpp
     gpu/host/passes.cu
     platform/cuda/merge.cu
     platform/cuda/platform.cpp

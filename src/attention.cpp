@@ -15,9 +15,9 @@ Registry& Registry::global() {
   // Never destroyed: other threads may still be selecting when the process exits.
   static Registry* const registry = [] {
     auto built_in = std::make_unique<Registry>();
-    built_in->add(hopper::make_backend());
+    built_in->add(gpu::make_backend(hopper::menu()));
     built_in->add(cudnn::make_backend());
-    built_in->add(cuda::make_backend());
+    built_in->add(gpu::make_backend(cuda::menu()));
     built_in->add(cpu::make_backend());
     built_in->add(reference::make_backend());
     plugins::load_listed(*built_in);

@@ -8,7 +8,7 @@
 #include <memory>
 #include <vector>
 
-#include "gpu/host/fence.hpp"
+#include "platform/cuda/fence.hpp"
 
 namespace regard::python {
 

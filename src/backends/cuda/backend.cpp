@@ -17,7 +17,16 @@ gpu::Fit fit(const gpu::Variant& variant, const Request& request, const DeviceIn
 }
 
 gpu::Menu make_menu() {
-  gpu::Menu all{.variants = {}, .costs = kBackendCosts, .fitted = kTileCosts, .fit = fit};
+  const Capabilities capabilities{
+      .device = DeviceType::cuda,
+      .compute_capabilities = {.least = 75, .most = Sizes::kUnbounded},
+      .attn_types = {AttnType::decoder, AttnType::encoder, AttnType::encoder_only,
+                     AttnType::encoder_decoder},
+      .kv_cache_dtypes = {DType::float8_e4m3, DType::float8_e5m2},
+      .block_sizes = Sizes::any(),
+  };
+  gpu::Menu all{"cuda", capabilities, kBackendCosts, kTileCosts, fit};
+  if constexpr (REGARD_WITH_CUDA != 0) all.make_plan = make_plan;
   for (const TileShape& shape : kShapes) {
     all.add(shape.kind == Kind::lean ? "lean" : "general", "", all.variants.size(), shape.tile());
   }
@@ -25,38 +34,11 @@ gpu::Menu make_menu() {
   return all;
 }
 
-class CudaBackend final : public Backend {
- public:
-  std::string_view name() const override { return "cuda"; }
-
-  Capabilities capabilities() const override {
-    return {
-        .device = DeviceType::cuda,
-        .compute_capabilities = {.least = 75, .most = Sizes::kUnbounded},
-        .attn_types = {AttnType::decoder, AttnType::encoder, AttnType::encoder_only,
-                       AttnType::encoder_decoder},
-        .kv_cache_dtypes = {DType::float8_e4m3, DType::float8_e5m2},
-        .block_sizes = Sizes::any(),
-        .features = menu().features(),
-    };
-  }
-
-  std::unique_ptr<Plan> plan(const Request& request, const DeviceInfo& device) const override {
-    if constexpr (REGARD_WITH_CUDA != 0) {
-      return make_plan(request, device, gpu::choose(menu(), request, device));
-    } else {
-      throw Declined("this build of Regard has no GPU backends");
-    }
-  }
-};
-
 }  // namespace
 
 const gpu::Menu& menu() {
   static const auto* const all = new gpu::Menu(make_menu());  // Plans may outlive statics.
   return *all;
 }
-
-std::shared_ptr<const Backend> make_backend() { return std::make_shared<CudaBackend>(); }
 
 }  // namespace regard::cuda

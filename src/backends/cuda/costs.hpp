@@ -5,7 +5,7 @@
 
 namespace regard::cuda {
 
-inline constexpr gpu::BackendCosts kBackendCosts{0.258, 1720, 528, 1720, 109};
+inline constexpr gpu::BackendCosts kBackendCosts{0.258, 1720, 528, 1720, 109, 0.1};
 inline constexpr auto kTileCosts = std::to_array<gpu::NamedCosts>({
     {"lean-32-128x64", {7240, 4010, 1560, 0.646, 0.523, 810, 500, 10.2, 127}},
     {"lean-64-128x32", {6000, 5090, 1290, 0.779, 0.757, 537, 500, 1.59, 12.1}},

@@ -1,5 +1,4 @@
-// wgmma and TMA kernels for SM 9.0. The declaration is in every build, so that any machine can
-// select for a described GPU.
+// wgmma and TMA kernels for SM 9.0.
 #include "backends/hopper/backend.hpp"
 
 #include <numeric>
@@ -22,7 +21,20 @@ gpu::Fit fit(const gpu::Variant& variant, const Request& request, const DeviceIn
 }
 
 gpu::Menu make_menu() {
-  gpu::Menu all{.variants = {}, .costs = kBackendCosts, .fitted = kTileCosts, .fit = fit};
+  const Capabilities capabilities{
+      .device = DeviceType::cuda,
+      .compute_capabilities = Sizes::exactly(90),
+      .attn_types = {AttnType::decoder, AttnType::encoder, AttnType::encoder_only,
+                     AttnType::encoder_decoder},
+      .dtypes = {DType::float16, DType::bfloat16},
+      .kv_cache_dtypes = {DType::float8_e4m3, DType::float8_e5m2},
+      .head_sizes = Sizes::multiples_of(8).up_to(kLargestHead),
+      .block_sizes = Sizes::any(),
+      .latent_head_sizes = Sizes::multiples_of(8).up_to(kLatentShape.head_size),
+      .latent_value_sizes = Sizes::multiples_of(8).up_to(kLatentShape.value_size),
+  };
+  gpu::Menu all{"hopper", capabilities, kBackendCosts, kTileCosts, fit};
+  if constexpr (REGARD_WITH_CUDA != 0) all.make_plan = make_plan;
   for (std::size_t index = 0; index < kShapes.size(); ++index) {
     const TileShape& shape = kShapes.at(index);
     const char* kind = shape.plain() ? "plain" : shape.latent() ? "latent" : "packed";
@@ -35,35 +47,6 @@ gpu::Menu make_menu() {
   }
   return all;
 }
-
-class HopperBackend final : public Backend {
- public:
-  std::string_view name() const override { return "hopper"; }
-
-  Capabilities capabilities() const override {
-    return {
-        .device = DeviceType::cuda,
-        .compute_capabilities = Sizes::exactly(90),
-        .attn_types = {AttnType::decoder, AttnType::encoder, AttnType::encoder_only,
-                       AttnType::encoder_decoder},
-        .dtypes = {DType::float16, DType::bfloat16},
-        .kv_cache_dtypes = {DType::float8_e4m3, DType::float8_e5m2},
-        .head_sizes = Sizes::multiples_of(8).up_to(kLargestHead),
-        .block_sizes = Sizes::any(),
-        .features = menu().features(),
-        .latent_head_sizes = Sizes::multiples_of(8).up_to(kLatentShape.head_size),
-        .latent_value_sizes = Sizes::multiples_of(8).up_to(kLatentShape.value_size),
-    };
-  }
-
-  std::unique_ptr<Plan> plan(const Request& request, const DeviceInfo& device) const override {
-    if constexpr (REGARD_WITH_CUDA != 0) {
-      return make_plan(request, device, gpu::choose(menu(), request, device));
-    } else {
-      throw Declined("this build of Regard has no GPU backends");
-    }
-  }
-};
 
 }  // namespace
 
@@ -82,7 +65,5 @@ int box_keys(const Config& config, int tile_keys) {
   const int keys = std::gcd(std::gcd(*config.block_size, tile_keys), largest);
   return keys < kSmallest ? 0 : keys;
 }
-
-std::shared_ptr<const Backend> make_backend() { return std::make_shared<HopperBackend>(); }
 
 }  // namespace regard::hopper

@@ -1,13 +1,8 @@
 #pragma once
 
-#include <memory>
-
 #include "gpu/host/chooser.hpp"
-#include "regard/backend.hpp"
 
 namespace regard::hopper {
-
-std::shared_ptr<const Backend> make_backend();
 
 const gpu::Menu& menu();
 

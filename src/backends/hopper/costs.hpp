@@ -5,7 +5,7 @@
 
 namespace regard::hopper {
 
-inline constexpr gpu::BackendCosts kBackendCosts{0.405, 5560, 2510, 736, 39.8};
+inline constexpr gpu::BackendCosts kBackendCosts{0.405, 5560, 2510, 736, 39.8, 0.1};
 inline constexpr auto kTileCosts = std::to_array<gpu::NamedCosts>({
     {"plain-32-64x64", {6240, 1610, 562, 0.531, 0.5, 297, 500, 8.64, 46.9}},
     {"plain-64-64x64", {6490, 1150, 596, 0.652, 0.5, 325, 500, 12.5, 265}},

@@ -1,11 +1,45 @@
 // The main loop of a plain tile: consecutive queries of one head, with no score options.
 #pragma once
 
-#include "backends/hopper/staging.cuh"
 #include "backends/hopper/warpgroup.cuh"
+#include "gpu/attention/finish.cuh"
 #include "gpu/attention/scores.cuh"
 
 namespace regard::hopper {
+
+/// The copy engine writes a warp's rows, which are evenly spaced, from a staging tile.
+template <class Element, TileShape kShape, class Softmax>
+__device__ void write_staged(const Params& params, const Work& work, int first_row,
+                             std::byte* staging, const Softmax& softmax,
+                             const Fragment<kShape.head_size>& output) {
+  finish_rows<kTileOf<kShape>>(
+      params, work, first_row, 0, softmax, output, [&](const FinishedRows& rows) {
+        const auto pair = [&](int half, int channel) {
+          return output.template packed<Element>(half, channel, rows.factors[half]);
+        };
+        if (elect_one()) tma_store_wait_read();  // The item before this one.
+        __syncwarp();
+        const int lane = lane_index();
+        const SharedAddress own_row =
+            shared_address(staging) +
+            (lane % 16 * kShape.staging_pitch() + lane / 16 * 8) * kElementBytes;
+#pragma unroll
+        for (int channel = 0; channel < kShape.head_size; channel += 16) {
+          const SharedAddress to = own_row + channel * kElementBytes;
+          if (channel + 16 <= kShape.head_size) {
+            store_matrices(to, pair(0, channel), pair(1, channel), pair(0, channel + 8),
+                           pair(1, channel + 8));
+          } else {
+            store_matrices(to, pair(0, channel), pair(1, channel));
+          }
+        }
+        fence_async_proxy();
+        __syncwarp();
+        const RowBox box{kFragmentRows, rows.count, work.queries.start + work.first_row + first_row,
+                         work.head, work.sequence};
+        if (elect_one()) tma_store(params.maps.out, box.in(params, params.out), staging);
+      });
+}
 
 template <class Element, TileShape kShape>
 __device__ void run_plain_loop(const Params& params, PlainStorage<kShape>& shared, int warp) {

@@ -108,7 +108,6 @@ inline constexpr std::array kShapes{
     TileShape{72, 4, 64, 1, 64, 3},    //
     TileShape{72, 3, 128, 1, 64, 2},   //
     TileShape{80, 1, 64, 3, 32, 2},    //
-    TileShape{80, 3, 112, 1, 64, 2},   //
     TileShape{80, 3, 96, 1, 64, 3},    //
     TileShape{96, 1, 64, 2, 32, 2},    //
     TileShape{96, 3, 96, 1, 32, 3},    //

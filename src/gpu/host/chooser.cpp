@@ -12,6 +12,22 @@ namespace {
 
 thread_local std::string forced;
 
+class MenuBackend final : public Backend {
+ public:
+  explicit MenuBackend(const Menu& menu) : menu_(menu) {}
+
+  std::string_view name() const override { return menu_.name; }
+  Capabilities capabilities() const override { return menu_.capabilities; }
+
+  std::unique_ptr<Plan> plan(const Request& request, const DeviceInfo& device) const override {
+    if (menu_.make_plan == nullptr) throw Declined("this build of Regard has no GPU backends");
+    return menu_.make_plan(request, device, choose(menu_, request, device));
+  }
+
+ private:
+  const Menu& menu_;
+};
+
 }  // namespace
 
 void Menu::add(std::string_view kind, std::string_view suffix, std::size_t kernel, const Tile& tile,
@@ -22,12 +38,8 @@ void Menu::add(std::string_view kind, std::string_view suffix, std::size_t kerne
   const auto found = std::ranges::find(fitted, name, &NamedCosts::first);
   variants.push_back(
       {name, kernel, tile, paired, found == fitted.end() ? kUnknown : found->second});
-}
-
-EnumSet<Feature> Menu::features() const {
-  std::uint64_t bits = 0;
-  for (const Variant& variant : variants) bits |= variant.tile.support.features;
-  return EnumSet<Feature>::from_bits(bits);
+  capabilities.features =
+      EnumSet<Feature>::from_bits(tile.support.with(capabilities.features).features);
 }
 
 std::vector<Candidate> list_candidates(const Menu& menu, const Request& request,
@@ -92,6 +104,10 @@ Candidate choose(const Menu& menu, const Request& request, const DeviceInfo& dev
     return doubt * estimate(request, guesses, candidate, menu.costs, device.cores);
   });
   return candidates[std::ranges::min_element(costs) - costs.begin()];
+}
+
+std::shared_ptr<const Backend> make_backend(const Menu& menu) {
+  return std::make_shared<MenuBackend>(menu);
 }
 
 void force_candidate(std::string name) { forced = std::move(name); }

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "gpu/host/cost.hpp"
+#include "regard/backend.hpp"
 
 namespace regard::gpu {
 
@@ -16,18 +17,19 @@ enum class Fit : std::uint8_t { no, with_slow_loads, yes };
 
 /// What a backend offers.
 struct Menu {
-  std::vector<Variant> variants;
+  std::string_view name;
+  Capabilities capabilities;  // `add` gives it the features of each tile.
   BackendCosts costs;
   std::span<const NamedCosts> fitted;
   /// The backend's own conditions, for a variant whose sizes and `Support` cover the request.
   Fit (*fit)(const Variant&, const Request&, const DeviceInfo&);
+  /// Null in a build without CUDA, which can still select for a described GPU.
+  std::unique_ptr<Plan> (*make_plan)(const Request&, const DeviceInfo&, const Candidate&){};
+  std::vector<Variant> variants{};
 
   /// A variant that `fitted` does not name yet can be forced, but is never preferred.
   void add(std::string_view kind, std::string_view suffix, std::size_t kernel, const Tile& tile,
            bool paired = false);
-
-  /// Those of any tile.
-  EnumSet<Feature> features() const;
 };
 
 /// Every way to run the request.
@@ -42,6 +44,9 @@ bool contends(const Candidate& candidate, std::span<const Candidate> all, const 
 
 /// The one that should finish first. Throws `Declined` if there is none.
 Candidate choose(const Menu& menu, const Request& request, const DeviceInfo& device);
+
+/// The menu must outlive it, and its plans.
+std::shared_ptr<const Backend> make_backend(const Menu& menu);
 
 /// For tests and for fitting costs: this thread's plans take the candidate of this name or are
 /// declined, until it is given an empty one.

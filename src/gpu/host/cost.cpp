@@ -25,7 +25,7 @@ struct Tiled {
   double bytes;
 };
 
-Tiled tiled(const Request& request, const Lengths& lengths, const Variant& variant) {
+Tiled tiled(const Request& request, const Lengths& lengths, const Variant& variant, double reread) {
   const auto& [config, batch, tensors, validate] = request;
   const auto& [count, queries, all_keys, exact] = lengths;
   const Tile& tile = variant.tile;
@@ -61,7 +61,7 @@ Tiled tiled(const Request& request, const Lengths& lengths, const Variant& varia
           std::min(steps / (tiles * height - (height - tile.rows)), 1.0),
           tiles_over(mean, tile.keys, mean == most && (exact || most < all_keys)),
           tiles_over(most, tile.keys, exact || most < all_keys),
-          count * (queries * row_bytes + read * key_bytes)};
+          count * (queries * row_bytes + read * key_bytes * (tiles > 1 ? 1 + reread : 1))};
 }
 
 /// As the kernel's `Splitter` will cut them.
@@ -148,7 +148,8 @@ double time_of(const Request& request, const Guess& lengths, const Candidate& ca
   std::vector<Tiled> groups;
   groups.reserve(lengths.size());
   for (const Lengths& alike : lengths) {
-    if (alike.count > 0) groups.push_back(tiled(request, alike, *candidate.variant));
+    if (alike.count > 0)
+      groups.push_back(tiled(request, alike, *candidate.variant, backend.reread));
   }
   std::vector<double> splits;
   if (candidate.split) splits = splits_of(request, groups, tile, teams);

@@ -34,6 +34,7 @@ struct BackendCosts {
   double joining;
   double joining_apart;    // To launch a kernel for that, needed or not.
   double per_partial_row;  // For each 128 channels.
+  double reread;           // The share of keys that L2 has lost when a second tile wants them.
 };
 
 /// A tile, and one way to launch its kernel.

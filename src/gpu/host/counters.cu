@@ -26,14 +26,11 @@ struct Pool {
 }  // namespace
 
 TicketCounter* ticket_counter(const Context& context, cudaStream_t stream) {
-  cudaStreamCaptureStatus status{};
-  unsigned long long capture = 0;
-  check_cuda(cudaStreamGetCaptureInfo(stream, &status, &capture), "cudaStreamGetCaptureInfo");
-  const bool captured = status != cudaStreamCaptureStatusNone;
+  const auto capture = capture_of(stream);
   // A capturing stream may not be asked its id, but its handle tells it from the capture's others.
   auto id = reinterpret_cast<unsigned long long>(stream);
-  if (!captured) check_cuda(cudaStreamGetId(stream, &id), "cudaStreamGetId");
-  const User user{captured ? std::optional(capture) : std::nullopt, id};
+  if (!capture) check_cuda(cudaStreamGetId(stream, &id), "cudaStreamGetId");
+  const User user{capture, id};
 
   static std::mutex mutex;
   static auto* const pools = new std::map<std::uint64_t, Pool>;

@@ -7,6 +7,7 @@
 #include <array>
 #include <cstdint>
 #include <new>
+#include <optional>
 #include <string_view>
 
 #include "core/text.hpp"
@@ -19,6 +20,14 @@ inline void check_cuda(cudaError_t status, std::string_view call) {
   cudaGetLastError();  // Or the next launch would report it again.
   if (status == cudaErrorMemoryAllocation) throw std::bad_alloc();
   fail<DeviceError>(call, " failed: ", cudaGetErrorString(status));
+}
+
+/// The id of the capture that a stream is in.
+inline std::optional<unsigned long long> capture_of(cudaStream_t stream) {
+  cudaStreamCaptureStatus status{};
+  unsigned long long id = 0;
+  check_cuda(cudaStreamGetCaptureInfo(stream, &status, &id), "cudaStreamGetCaptureInfo");
+  return status == cudaStreamCaptureStatusNone ? std::nullopt : std::optional(id);
 }
 
 /// A compiled kernel, as the host sees it.

@@ -1,4 +1,4 @@
-#include "gpu/host/fence.hpp"
+#include "platform/cuda/fence.hpp"
 
 #include <exception>
 
@@ -55,15 +55,9 @@ std::weak_ptr<void> life_of_graph(cudaStream_t stream) {
 }  // namespace
 
 Queue Queue::of(int device, Stream stream) {
-  Queue queue{device, stream};
-  if (stream == nullptr) return queue;  // The default stream cannot be captured.
+  if (stream == nullptr) return {device, stream};  // The default stream cannot be captured.
   const CurrentDevice current(device);
-  cudaStreamCaptureStatus status{};
-  unsigned long long capture = 0;
-  check_cuda(cudaStreamGetCaptureInfo(static_cast<cudaStream_t>(stream), &status, &capture),
-             "cudaStreamGetCaptureInfo");
-  if (status != cudaStreamCaptureStatusNone) queue.capture = capture;
-  return queue;
+  return {device, stream, capture_of(static_cast<cudaStream_t>(stream))};
 }
 
 Fence::Fence(const Queue& queue) : queue_(queue) {
