@@ -3,10 +3,11 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <string>
 
-#include "backends/cuda/tiles.hpp"
-#include "backends/hopper/splitting.hpp"
-#include "backends/hopper/tiles.hpp"
+#include "backends/cuda/backend.hpp"
+#include "backends/hopper/backend.hpp"
+#include "gpu/host/bounds.hpp"
 #include "shapes.hpp"
 
 namespace regard::test {
@@ -29,193 +30,185 @@ Request paged(const Shape& shape, Options options = {}, std::int64_t value_size 
   return make_request({.q = queries, .k = keys, .v = values}, options);
 }
 
-hopper::TileShape hopper_tile(const Request& request) {
-  return hopper::kTiles.at(hopper::choose_tile(request, kMultiprocessors)).shape;
+DeviceInfo h100() { return {.compute_capability = 90, .cores = kMultiprocessors}; }
+
+gpu::Tile hopper_tile(const Request& request) {
+  return gpu::choose(hopper::menu(), request, h100()).variant->tile;
 }
 
-cuda::TileShape cuda_tile(const Request& request) {
-  return cuda::kTiles.at(cuda::choose_tile(request));
+/// Each test runs on both menus.
+class Chooser : public testing::TestWithParam<const gpu::Menu*> {
+ protected:
+  static const gpu::Menu& menu() { return *GetParam(); }
+  static gpu::Candidate choose(const Request& request) {
+    return gpu::choose(menu(), request, h100());
+  }
+  static gpu::Tile tile(const Request& request) { return choose(request).variant->tile; }
+
+  static std::int64_t partial_rows(const Request& request) {
+    const auto [variant, slow_loads, split] = choose(request);
+    const gpu::Tile& tile = variant->tile;
+    return gpu::partial_rows(request, tile, split ? gpu::most_splits(request, tile) : 1,
+                             kMultiprocessors * tile.blocks_per_sm);
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(Gpu, Chooser, testing::Values(&hopper::menu(), &cuda::menu()),
+                         [](const auto& info) { return std::string(info.param->name); });
+
+TEST_P(Chooser, EveryVariantHasFittedCostsAndNoneIsLeftOver) {
+  for (const gpu::Variant& variant : menu().variants)
+    EXPECT_EQ(std::ranges::count(menu().fitted, variant.name, &gpu::NamedCosts::first), 1)
+        << variant.name;
+  EXPECT_EQ(menu().fitted.size(), menu().variants.size());
 }
 
-TEST(HopperTiles, HeadSizesRunOnTheNextLargerKernel) {
-  for (const auto& [size, kernel] :
-       {std::pair{8, 32}, {32, 32}, {40, 64}, {64, 64}, {72, 72}, {80, 80}, {88, 96}, {104, 128}}) {
-    EXPECT_EQ(hopper_tile(dense({.queries = 500, .size = size})).head_size, kernel);
+TEST_P(Chooser, AnOptionThatNoTileDeclaresIsRefused) {
+  gpu::Menu fewer = menu();
+  std::erase_if(fewer.variants, [](const gpu::Variant& variant) {
+    return variant.tile.support.has(Feature::softcap);
+  });
+  EXPECT_NO_THROW(gpu::choose(fewer, dense({.queries = 500}), h100()));
+  EXPECT_THROW(gpu::choose(fewer, dense({.queries = 500}, {.softcap = 30}), h100()), Declined);
+}
+
+TEST_P(Chooser, EveryHeadSizeHasATileWithAndWithoutOptions) {
+  for (int size = 8; menu().capabilities.head_sizes.contains(size); size += 8) {
+    for (const int queries : {1, 50, 4000}) {
+      const Shape shape{.queries = queries, .keys = 4096, .size = size};
+      EXPECT_GE(tile(dense(shape)).head_size, size);
+      EXPECT_TRUE(tile(paged(shape)).support.paged) << size;
+      EXPECT_TRUE(tile(dense(shape, {.softcap = 30})).support.has(Feature::softcap)) << size;
+    }
   }
 }
 
-TEST(HopperTiles, GrowWithTheLength) {
-  for (const int size : {64, 72, 80, 96, 128}) {
-    EXPECT_EQ(hopper_tile(dense({.batch = 500, .queries = 40, .size = size})).rows(), 64);
-    EXPECT_GE(hopper_tile(dense({.batch = 8, .queries = 6000, .size = size})).rows(), 128);
+TEST_P(Chooser, EveryLatentSizeHasATile) {
+  for (int size = 16; size <= 576; size += 8) {
+    for (const int value_size : {8, std::min(size - 8, 512)}) {
+      const Request request = paged({.keys = 512, .size = size, .kv_heads = 1}, {}, value_size);
+      EXPECT_TRUE(tile(request).support.has(Feature::mla)) << size;
+      EXPECT_GE(tile(request).head_size, size);
+    }
   }
 }
 
-TEST(HopperTiles, ANarrowWindowCountsAsShort) {
-  EXPECT_EQ(hopper_tile(dense({.batch = 8, .queries = 6000}, {.window = {32, 32}})).rows(), 64);
+TEST_P(Chooser, TilesGrowWithTheLength) {
+  for (const int size : {64, 72, 80, 128}) {
+    EXPECT_LE(tile(dense({.batch = 500, .queries = 40, .size = size})).rows, 64) << size;
+    EXPECT_GE(tile(dense({.batch = 8, .queries = 6000, .size = size})).rows, 128) << size;
+  }
 }
 
-TEST(HopperTiles, OneLongSequenceAmongShortOnesDecides) {
+TEST_P(Chooser, OneLongSequenceAmongShortOnesDecides) {
   const TensorView rows = unread(DType::bfloat16, {16000 + 999 * 20, 16, 80});
   Options options{.cu_seqlens_q = unread(DType::int32, {1001})};
-  EXPECT_EQ(hopper_tile(make_request({rows, rows, rows}, options)).rows(), 64);
+  EXPECT_LE(tile(make_request({rows, rows, rows}, options)).rows, 64);
   options.max_seqlen_q = options.max_seqlen_k = 16000;
-  EXPECT_GE(hopper_tile(make_request({rows, rows, rows}, options)).rows(), 128);
+  EXPECT_GE(tile(make_request({rows, rows, rows}, options)).rows, 128);
 }
 
-TEST(HopperTiles, CoverEveryPagedHeadSize) {
-  for (int size = 8; size <= hopper::kLargestHead; size += 8) {
-    const hopper::TileShape decode = hopper_tile(paged({.queries = 1, .keys = 512, .size = size}));
-    const hopper::TileShape prefill = hopper_tile(paged({.queries = 512, .size = size}));
-    for (const hopper::TileShape& tile : {decode, prefill}) {
-      EXPECT_EQ(tile.kind, hopper::Kind::packed) << size;
-      EXPECT_GE(tile.head_size, size);
-      EXPECT_GE(tile.value_size, size);
-    }
-    EXPECT_TRUE(decode.thin()) << size;
-    EXPECT_GE(prefill.rows(), 128) << size;
+TEST_P(Chooser, AStepThatMayHaveOneLongSequenceCanSplitIt) {
+  for (const int batch : {1, 8, 256, 4000}) {
+    const Request request = paged({.batch = batch, .keys = 32768, .size = 128, .kv_heads = 4});
+    EXPECT_TRUE(choose(request).split) << batch;
+    EXPECT_LE(tile(request).rows, gpu::kThinRows) << batch;
   }
 }
 
-TEST(HopperTiles, CoverEveryLatentSize) {
-  for (int size = 16; size <= hopper::kLatentTile.head_size; size += 8) {
-    for (const int value_size : {8, std::min(size - 8, hopper::kLatentTile.value_size)}) {
-      const hopper::TileShape tile =
-          hopper_tile(paged({.keys = 512, .size = size, .kv_heads = 1}, {}, value_size));
-      EXPECT_EQ(tile.latent(), size > hopper::kLargestHead) << size;
-      EXPECT_GE(tile.head_size, size);
-      EXPECT_GE(tile.value_size, value_size);
-    }
-  }
+TEST_P(Chooser, WholePromptsAndShortCachesNeedNoWorkspace) {
+  EXPECT_EQ(partial_rows(paged({.batch = 4, .queries = 4096})), 0);
+  EXPECT_EQ(partial_rows(paged({.batch = 4, .queries = 1, .keys = 64})), 0);
 }
 
-TEST(HopperTiles, OptionsAndUnpagedDecodingGetPackedTiles) {
-  EXPECT_TRUE(hopper_tile(dense({.queries = 500})).plain());
-  EXPECT_FALSE(hopper_tile(dense({.queries = 500}, {.softcap = 30})).plain());
-  EXPECT_FALSE(hopper_tile(dense({.queries = 1, .keys = 9000})).plain());
-  EXPECT_FALSE(hopper_tile(dense({.queries = 1, .keys = 100, .kv_heads = 4})).plain());
-}
-
-TEST(HopperTiles, SmallKvHeadsDecodeTwoAtATime) {
-  const auto together = [](std::int64_t size, std::int64_t heads, std::int64_t kv_heads) {
-    return hopper_tile(paged({.keys = 512, .size = size, .heads = heads, .kv_heads = kv_heads}))
-        .kv_heads;
+TEST_P(Chooser, TheWorkspaceStopsGrowingWithTheBatchAndTheKeys) {
+  const auto rows = [](std::int64_t batch, std::int64_t keys) {
+    return partial_rows(paged({.batch = batch, .keys = keys, .size = 128, .kv_heads = 4}));
   };
-  EXPECT_EQ(together(64, 32, 8), 2);
-  EXPECT_EQ(together(64, 12, 3), 1);
-  EXPECT_EQ(together(64, 96, 2), 1);
+  EXPECT_GT(rows(640, 32768), 0);
+  EXPECT_EQ(rows(640, 32768), rows(6400, 32768));
+  EXPECT_EQ(rows(640, 32768), rows(640, 262144));
 }
 
-TEST(HopperTiles, LongDecodingTakesOneBlockAnSm) {
-  const auto blocks = [](std::int64_t keys, const Options& options = {}) {
-    const Request request = paged({.batch = 64, .keys = keys, .size = 128}, options);
-    return hopper::blocks_per_sm(request, hopper_tile(request));
-  };
-  EXPECT_EQ(blocks(4096), 1);
-  EXPECT_EQ(blocks(128), 2);
-  EXPECT_EQ(blocks(4096, {.window = {100, 0}}), 2);
+TEST_P(Chooser, AnInvariantPlansTileIgnoresTheBatch) {
+  const Options invariant{.batch_invariant = true};
+  const gpu::Variant* alone = choose(dense({.keys = 9000}, invariant)).variant;
+  EXPECT_EQ(alone, choose(dense({.batch = 300, .queries = 700, .keys = 9000}, invariant)).variant);
+  EXPECT_EQ(alone, choose(dense({.batch = 5, .keys = 20}, invariant)).variant);
+  EXPECT_FALSE(alone->paired);
 }
 
-TEST(HopperTiles, OnlyLongRunsOfSharedKeysArePaired) {
-  const auto paired = [](std::int64_t queries, std::int64_t keys, const Options& options = {}) {
-    const Request request = paged(
-        {.batch = 2, .queries = queries, .keys = keys, .size = 128, .heads = 8, .kv_heads = 2},
-        options);
-    return hopper::prefers_pairs(request, hopper_tile(request));
-  };
-  EXPECT_TRUE(paired(4096, 4096));
-  EXPECT_FALSE(paired(512, 512));
-  EXPECT_FALSE(paired(1, 4096));
-  EXPECT_FALSE(paired(4096, 4096, {.window = {100, 0}}));
-  EXPECT_FALSE(paired(4096, 4096, {.batch_invariant = true}));
-}
-
-std::int64_t hopper_splits(const Request& request) {
-  return hopper::most_splits(request, hopper_tile(request), kMultiprocessors);
-}
-
-std::int64_t hopper_partial_rows(const Request& request) {
-  return hopper::partial_rows(request, hopper_tile(request), hopper_splits(request),
-                              kMultiprocessors);
-}
-
-int hopper_fixed_splits(const Request& request) {
-  return hopper::fixed_splits(request, hopper_tile(request), hopper_splits(request),
-                              kMultiprocessors);
-}
-
-TEST(HopperSplitting, OneLongDecodeCanFillTheDevice) {
-  const Request request = paged({.keys = 65536, .size = 128, .heads = 4, .kv_heads = 1});
-  EXPECT_EQ(hopper_fixed_splits(request), kMultiprocessors);
-  EXPECT_GE(hopper_partial_rows(request), 4 * kMultiprocessors);
-}
-
-TEST(HopperSplitting, TheHostSchedulesOnlyStepsThatNeedNoBalancing) {
-  const auto fixed = [](std::int64_t batch, std::int64_t keys) {
-    return hopper_fixed_splits(paged({.batch = batch, .keys = keys, .size = 128, .kv_heads = 4}));
-  };
-  EXPECT_EQ(fixed(8, 512), 1);
-  EXPECT_EQ(fixed(8, 16384), 0);
-  EXPECT_EQ(fixed(800, 512), 0);
-}
-
-TEST(HopperSplitting, WholePromptsAndShortCachesNeedNoWorkspace) {
-  EXPECT_EQ(hopper_partial_rows(paged({.batch = 4, .queries = 4096})), 0);
-  EXPECT_EQ(hopper_partial_rows(paged({.batch = 4, .queries = 1, .keys = 256})), 0);
-}
-
-TEST(HopperSplitting, AnInvariantPlanHasRoomOnlyForWhatItMaySplit) {
+TEST_P(Chooser, AnInvariantPlanHasRoomOnlyForWhatItMaySplit) {
   const auto rows = [](std::int64_t heads) {
     const Shape shape{.batch = 256, .keys = 16384, .size = 576, .heads = heads, .kv_heads = 1};
-    return hopper_partial_rows(paged(shape, {.batch_invariant = true}, 512));
+    return partial_rows(paged(shape, {.batch_invariant = true}, 512));
   };
-  EXPECT_EQ(rows(16), 256 * 16 * hopper::kInvariantSplits);
+  EXPECT_EQ(rows(16), 256 * 16 * gpu::kInvariantSplits);
   EXPECT_EQ(rows(128), 0);
 }
 
-TEST(HopperSplitting, TheWorkspaceStopsGrowingWithTheBatchAndTheKeys) {
-  const auto rows = [](std::int64_t batch, std::int64_t keys) {
-    return hopper_partial_rows(paged({.batch = batch, .keys = keys, .size = 128, .kv_heads = 4}));
-  };
-  EXPECT_EQ(rows(640, 4096), rows(6400, 4096));
-  EXPECT_EQ(rows(640, 4096), rows(640, 262144));
+TEST_P(Chooser, AForcedCandidateIsTakenOrDeclined) {
+  const Request request = paged({.batch = 8, .keys = 4096});
+  for (const gpu::Candidate& candidate : gpu::list_candidates(menu(), request, h100())) {
+    gpu::force_candidate(candidate.name());
+    EXPECT_EQ(choose(request).name(), candidate.name());
+  }
+  gpu::force_candidate("no-such-tile");
+  EXPECT_THROW(choose(request), Declined);
+  gpu::force_candidate("");
 }
 
-TEST(CudaTiles, CoverEveryHeadSizeAndOption) {
-  for (int size = 8; size <= kMaxHeadSize; size += 8) {
-    for (const int queries : {1, 50, 4000}) {
-      EXPECT_GE(cuda_tile(dense({.queries = queries, .size = size})).head_size, size);
-      const cuda::TileShape capped =
-          cuda_tile(dense({.queries = queries, .size = size}, {.softcap = 30}));
-      EXPECT_GE(capped.head_size, size);
-      EXPECT_TRUE(capped.general);
-    }
+TEST(CudaMenu, AppliesEveryFeature) {
+  EXPECT_EQ(cuda::menu().capabilities.features.bits(), all_features().bits());
+}
+
+TEST(CudaMenu, HasOnlyTheTileForFloatsBeforeSm80) {
+  const DeviceInfo t4{.compute_capability = 75, .cores = 40};
+  EXPECT_EQ(gpu::choose(cuda::menu(), dense({.queries = 500}), t4).variant,
+            &cuda::menu().variants.back());
+}
+
+TEST(HopperMenu, LongEncodersRunOnThePlainTileOfTheirSize) {
+  for (const auto& [size, kernel] : {std::pair{40, 64}, {64, 64}, {72, 72}, {80, 80}, {88, 96}}) {
+    const gpu::Tile tile =
+        hopper_tile(dense({.batch = 8, .queries = 4000, .size = size}, {.causal = false}));
+    EXPECT_EQ(tile.head_size, kernel);
+    EXPECT_FALSE(tile.packed);
   }
 }
 
-TEST(CudaTiles, OneLongDecodeFillsTheDevice) {
-  constexpr int kBlocks = 1000;
-  const Request request = dense({.keys = 100000, .size = 128, .heads = 8, .kv_heads = 2});
-  const cuda::TileShape tile = cuda_tile(request);
-  EXPECT_EQ(tile.rows(), 16);
-  EXPECT_EQ(cuda::most_items(request, tile) * cuda::choose_splitting(request, tile, kBlocks).most,
-            kBlocks);
+TEST(HopperMenu, ANarrowWindowCountsAsShort) {
+  const Options narrow{.causal = false, .window = {32, 32}};
+  EXPECT_EQ(hopper_tile(dense({.batch = 8, .queries = 6000}, narrow)).rows, 64);
 }
 
-TEST(CudaTiles, ALargePrefillIsNotSplit) {
-  const Request request = dense({.batch = 4, .queries = 4000, .size = 128});
-  EXPECT_EQ(cuda_tile(request).rows(), 128);
-  EXPECT_EQ(cuda::choose_splitting(request, cuda_tile(request), 264).most, 1);
+TEST(HopperMenu, SmallKvHeadsDecodeTwoAtATime) {
+  const auto together = [](std::int64_t heads, std::int64_t kv_heads) {
+    return hopper_tile(paged({.batch = 64, .keys = 4096, .heads = heads, .kv_heads = kv_heads}))
+        .kv_heads;
+  };
+  EXPECT_EQ(together(32, 8), 2);
+  EXPECT_EQ(together(12, 3), 1);
 }
 
-TEST(GpuTiles, IgnoreTheBatchWhenAskedTo) {
-  const Options invariant{.batch_invariant = true};
-  const Request alone = dense({.keys = 9000}, invariant);
-  const Request among_others = dense({.batch = 300, .queries = 700, .keys = 9000}, invariant);
-  EXPECT_EQ(hopper::choose_tile(alone, kMultiprocessors),
-            hopper::choose_tile(among_others, kMultiprocessors));
-  EXPECT_EQ(cuda::choose_tile(alone), cuda::choose_tile(among_others));
-  EXPECT_EQ(cuda::choose_splitting(alone, cuda_tile(alone), 1000).most, 1);
+TEST(HopperMenu, OnlyBlocksThatShareKeysArePaired) {
+  const auto paired = [](std::int64_t heads) {
+    const Shape shape{.batch = 64, .keys = 4096, .size = 576, .heads = heads, .kv_heads = 1};
+    return gpu::choose(hopper::menu(), paged(shape, {}, 512), h100()).variant->paired;
+  };
+  EXPECT_TRUE(paired(128));
+  EXPECT_FALSE(paired(16));
+}
+
+TEST(HopperMenu, TheHostSchedulesOnlyStepsThatNeedNoBalancing) {
+  const auto fixed = [](std::int64_t batch, std::int64_t keys, std::int64_t splits) {
+    const Request request = paged({.batch = batch, .keys = keys, .size = 128, .kv_heads = 4});
+    return gpu::fixed_splits(request, hopper_tile(request), splits, kMultiprocessors);
+  };
+  EXPECT_EQ(fixed(1, 65536, 500), kMultiprocessors / 4);
+  EXPECT_EQ(fixed(8, 512, 1), 1);
+  EXPECT_EQ(fixed(8, 16384, 128), 0);
+  EXPECT_EQ(fixed(800, 512, 1), 0);
 }
 
 }  // namespace
