@@ -14,7 +14,6 @@ import json
 from pathlib import Path
 
 from costs import timings
-
 from harness import rows
 
 

@@ -76,7 +76,9 @@ class Model:
     def errors(self, logs: np.ndarray) -> np.ndarray:
         own, common = self.constants(logs)
         pairs = zip(self._points, self._tile, strict=True)
-        return np.log([known.estimate(n, own[t], common) for (known, n), t in pairs] / self.measured)
+        return np.log(
+            [known.estimate(n, own[t], common) for (known, n), t in pairs] / self.measured
+        )
 
     def slopes(self, logs: np.ndarray) -> np.ndarray:
         """A timing depends on one tile, so a constant is varied for all tiles at once."""

@@ -145,7 +145,9 @@ def test_a_plan_takes_the_forced_way(way, backend):
 
 @pytest.mark.parametrize("scores", HARD_SCORES)
 @pytest.mark.parametrize(
-    ("dtype", "causal"), [(torch.float16, False), (torch.bfloat16, True)], ids=["f16", "bf16_causal"]
+    ("dtype", "causal"),
+    [(torch.float16, False), (torch.bfloat16, True)],
+    ids=["f16", "bf16_causal"],
 )
 def test_hard_scores(way, backend, scores, dtype, causal):
     sequences = way.sequences("cuda")

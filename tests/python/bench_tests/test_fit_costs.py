@@ -1,0 +1,58 @@
+"""bench/fit_costs.py, on timings that the chooser's own model made up."""
+
+import dataclasses
+import itertools
+import json
+
+import numpy as np
+import pytest
+
+from costs import fitting, timings
+from harness.case import UnfilledCase
+from regard._core import tiles
+
+BACKEND = "cuda"
+COMMON = [0.3, 2000, 900, 1500, 60, 0.2]
+COSTS = {tile["name"]: list(tile["costs"]) for tile in tiles.variants(BACKEND)}
+
+
+def made_up(row):
+    known = timings.candidates(BACKEND, UnfilledCase(row), 132)
+    times = {
+        name: known.estimate(index, COSTS[name.removesuffix("+split")], COMMON) / 1e3
+        for index, name in enumerate(known.names)
+    }
+    return {
+        "backend": BACKEND,
+        "multiprocessors": 132,
+        "row": dataclasses.asdict(row),
+        "microseconds": times,
+    }
+
+
+@pytest.fixture(scope="module")
+def samples(tmp_path_factory):
+    file = tmp_path_factory.mktemp("costs") / "times.json"
+    rows = itertools.islice(timings.drawn(1000), 300)
+    file.write_text("\n".join(json.dumps(made_up(row)) for row in rows), encoding="utf-8")
+    return fitting.load([file])[BACKEND]
+
+
+def test_the_fit_finds_the_times_again(samples):
+    own, common = fitting.fit(BACKEND, samples)
+    logs = np.log(np.concatenate([*own.values(), common]))
+    assert np.median(np.abs(fitting.Model(BACKEND, samples).errors(logs))) < 0.02
+
+
+def test_a_tile_that_never_ran_is_named(samples):
+    with pytest.raises(ValueError, match=r"no row ran on the tile \w+-\d+"):
+        fitting.fit(BACKEND, samples[:1])
+
+
+def test_the_header_is_written_as_it_is_kept(tmp_path, monkeypatch):
+    kept = (fitting.SOURCE / BACKEND / "costs.hpp").read_text(encoding="utf-8")
+    common = json.loads("[" + kept.partition("kBackendCosts{")[2].partition("}")[0] + "]")
+    (tmp_path / BACKEND).mkdir()
+    monkeypatch.setattr(fitting, "SOURCE", tmp_path)
+    fitting.write_header(BACKEND, COSTS, common)
+    assert (tmp_path / BACKEND / "costs.hpp").read_text(encoding="utf-8") == kept
