@@ -25,7 +25,8 @@ TILE = np.array([
     (330, 250, 5000), (500, 1, 1e5), (10, 0.1, 1000), (100, 1, 1e4),
 ])  # fmt: skip
 BACKEND = np.array([
-    (0.3, 0.01, 1), (1000, 10, 2e4), (3000, 10, 2e4), (1000, 10, 2e4), (10, 0.01, 500), (0.1, 0.001, 1),
+    (0.3, 0.01, 1), (1000, 10, 2e4), (3000, 10, 2e4), (1000, 10, 2e4),
+    (10, 0.01, 500), (0.1, 0.001, 1),
 ])  # fmt: skip
 NEARNESS = 4  # A candidate counts by its speed, beside the best one's, to this power.
 COMMON_WEIGHT = 0.2  # An error that all of a row's candidates share changes no choice.
