@@ -13,6 +13,7 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
   bindings/config.cpp
   bindings/cudnn.cpp
   bindings/in_flight.cpp
+  bindings/layer.cpp
   bindings/loans.cpp
   bindings/measure.cpp
   bindings/module.cpp

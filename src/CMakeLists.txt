@@ -7,13 +7,17 @@ target_sources(regard PRIVATE
   core/config.cpp
   core/devices.cpp
   core/indices.cpp
+  core/interrupt.cpp
   core/magnitudes.cpp
   core/merge.cpp
+  core/new_tokens.cpp
   core/notices.cpp
+  core/parallel.cpp
   core/plan.cpp
   core/request.cpp
   core/rotary.cpp
   core/sizes.cpp
+  core/snapshot.cpp
   core/strides.cpp
   core/tensor.cpp
   core/tensors.cpp
@@ -22,6 +26,7 @@ target_sources(regard PRIVATE
   core/write_kv.cpp
   gpu/host/chooser.cpp
   gpu/host/cost.cpp
+  platform/cpu/append.cpp
   platform/cpu/merge.cpp
   platform/cpu/platform.cpp
   platform/cpu/rotary.cpp
@@ -58,8 +63,10 @@ if(REGARD_WITH_CUDA)
   target_sources(regard PRIVATE
     gpu/host/context.cpp
     gpu/host/counters.cu
-    platform/cuda/fence.cpp
     gpu/host/passes.cu
+    gpu/host/schedule_maker.cu
+    platform/cuda/append.cu
+    platform/cuda/fence.cpp
     platform/cuda/merge.cu
     platform/cuda/platform.cpp
     platform/cuda/rotary.cu

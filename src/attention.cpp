@@ -45,7 +45,7 @@ void attention(const Tensors& tensors, const Options& options, Stream stream) {
   const Platform& device = platform(tensors.q.device);
   const std::unique_ptr<Plan> planned =
       Registry::global().plan(make_request(tensors, options), device, {.backend = options.backend});
-  const std::size_t bytes = planned->workspace_bytes();
+  const std::size_t bytes = planned->least_workspace_bytes();
   const Buffer workspace = bytes == 0 ? Buffer() : device.allocate(bytes);
   planned->run(tensors, {stream, workspace.get(), bytes});
 }

@@ -42,7 +42,7 @@ def arguments(case: Case) -> tuple[list[Tensor], dict[str, Any]]:
 
 
 def regard_call(case: Case, backend: str | None = None) -> Call:
-    """That backend, or the one that Regard chooses, with its plan made ahead."""
+    """That backend, or the one that Regard chooses, with its plan made and prepared ahead."""
     arrays, options = arguments(case)
     if lacking := sorted(options.keys() - regard.Options.__annotations__.keys()):
         raise Refused(f"it has no option {lacking[0]}")
@@ -53,4 +53,6 @@ def regard_call(case: Case, backend: str | None = None) -> Call:
     except regard.Unsupported as refusal:
         rejected = refusal.selection.rejected
         raise Refused("; ".join(f"{name}: {why[0]}" for name, why in rejected.items())) from None
+    if hasattr(plan, "prepare"):  # A build that this one is timed against may be older.
+        plan.prepare()
     return Call(lambda: plan(*arrays), f"{plan.backend}: {plan.description}")

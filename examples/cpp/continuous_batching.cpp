@@ -231,6 +231,7 @@ bool serve(Scheduler scheduler) {
   std::cout << plan->selection().backend << ": " << plan->describe() << '\n';
 
   const Graph graph = capture(stream.get(), [&] {
+    plan->prepare(stream.get());  // Once for all layers, from the lengths of each replay.
     for (const Layer& layer : layers) {
       regard::write_kv(
           {layer.k.view, layer.v.view, layer.k_cache.view, layer.v_cache.view, step.slots.view},

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "regard/capabilities.hpp"
+#include "regard/new_tokens.hpp"
 #include "regard/platform.hpp"
 #include "regard/request.hpp"
 #include "regard/selection.hpp"
@@ -31,8 +32,27 @@ class Plan {
   /// without `validate`, synchronises. Lengths are read now, so they may change between runs.
   void run(const Tensors& tensors, const Execution& execution = {}) const;
 
-  /// The scratch memory that `run` needs.
+  /// Turns q and the new keys, stores those and the new values in `tensors.k` and `tensors.v`, and
+  /// runs.
+  void step(const Tensors& tensors, const NewTokens& tokens, const Execution& execution = {}) const;
+
+  /// Makes the schedule for the runs that follow, from the lengths, offsets and block table as the
+  /// stream will find them. From then on, call it whenever those change. Like `run`, it does not
+  /// wait and can be captured. The first call allocates `schedule_bytes`, which go with the plan.
+  void prepare(Stream stream = nullptr);
+
+  /// Gives the first `prepare` memory of the caller's instead: on q's device, at any alignment, and
+  /// alive until the last run is over.
+  void keep_schedule_in(void* memory, std::size_t bytes);
+
+  virtual std::size_t schedule_bytes() const { return 0; }
+  bool prepared() const;
+
+  /// The scratch memory that serves any `run`.
   virtual std::size_t workspace_bytes() const { return 0; }
+
+  /// What serves the next one, which may be less before the plan is prepared.
+  virtual std::size_t least_workspace_bytes() const { return workspace_bytes(); }
 
   /// How the backend will go about it, in a few words: its tiles, or its instruction set.
   virtual std::string describe() const { return {}; }
@@ -44,15 +64,26 @@ class Plan {
   const Selection& selection() const { return *selection_; }
 
  protected:
-  explicit Plan(const Request& request) : request_(request) {}
+  explicit Plan(const Request& request);
 
   /// Receives checked arrays in the four-axis form, `out` not empty, and enough workspace.
   /// Indices on the host have been checked too.
   virtual void launch(const Tensors& tensors, const Execution& execution) const = 0;
 
+  /// What `prepare` asks of the backend, which need do nothing. `memory` has `schedule_bytes`.
+  virtual void make_schedule(void* /*memory*/, Stream /*stream*/) const {}
+
+  /// That memory; null until the plan is prepared.
+  void* schedule() const;
+
  private:
   friend class Registry;
+  struct Preparation;
 
+  void check_arrays(const Tensors& tensors, const Execution& execution) const;
+  void check_schedule(Stream stream) const;
+
+  std::shared_ptr<Preparation> preparation_;
   Request request_;
   std::shared_ptr<const Selection> selection_;
   bool takes_unaligned_ = false;

@@ -12,6 +12,8 @@
 #include "regard/capabilities.hpp"
 #include "regard/config.hpp"
 #include "regard/merge.hpp"
+#include "regard/new_tokens.hpp"
+#include "regard/request.hpp"
 #include "regard/rotary.hpp"
 #include "regard/tensor.hpp"
 #include "regard/write_kv.hpp"
@@ -60,6 +62,11 @@ class Platform {
   virtual void write_kv(const CacheWrite& write, Stream stream) const = 0;
   virtual void merge(const Merge& merge, Stream stream) const = 0;
   virtual void rotary(const Rotation& rotation, Stream stream) const = 0;
+
+  /// The first half of `Plan::step`, on checked arrays in the four-axis form. By default it
+  /// refuses.
+  virtual void append(const Batch& batch, const Tensors& tensors, const NewTokens& tokens,
+                      Stream stream) const;
 
   /// Samples the time that `call` adds to a layer. By default its runs follow each other directly;
   /// a GPU reads a layer's weights between them.

@@ -161,7 +161,17 @@ typedef struct RegardPlan {
   void* state;
   uint64_t workspace_bytes;
   const char* description; /* A few words for reports. The host copies them. */
+  uint64_t schedule_bytes; /* Device memory for `prepare`. Not in every host: use REGARD_HAS. */
 } RegardPlan;
+
+/* The lengths, offsets and block table now hold what the runs that follow will find. */
+typedef struct RegardPreparation {
+  uint64_t size;
+  const RegardRequest* request;
+  void* state;
+  void* stream;
+  void* schedule; /* `schedule_bytes` on the device, at any alignment; the same at every call. */
+} RegardPreparation;
 
 typedef struct RegardRun {
   uint64_t size;
@@ -170,6 +180,7 @@ typedef struct RegardRun {
   const RegardTensors* tensors;
   void* stream;    /* A `cudaStream_t` on an NVIDIA GPU. Null is the default queue. */
   void* workspace; /* On the device, at any alignment. */
+  void* schedule;  /* Null until the plan is prepared. Not in every host: use REGARD_HAS. */
 } RegardRun;
 
 /* ---- What a plugin gives. A field that is zero or null has the default that is named. ---- */
@@ -213,6 +224,10 @@ typedef struct RegardBackend {
   /* Optional. For latent attention, they take the place of `head_sizes`. */
   const RegardSizes* latent_head_sizes;
   const RegardSizes* latent_value_sizes;
+
+  /* Optional. Does a step's index work once for all of its runs, or queues it. It may never be
+   * called. Once it has been, a run may rely on it, but must stay in bounds if it is stale. */
+  RegardStatus (*prepare)(void* context, const RegardPreparation* preparation, RegardMessage* why);
 } RegardBackend;
 
 /* A kind of device. The host does arithmetic on its addresses, but never reads through them. */

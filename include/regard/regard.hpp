@@ -9,6 +9,7 @@
 #include "regard/errors.hpp"
 #include "regard/limits.hpp"
 #include "regard/merge.hpp"
+#include "regard/new_tokens.hpp"
 #include "regard/notices.hpp"
 #include "regard/platform.hpp"
 #include "regard/plugins.hpp"

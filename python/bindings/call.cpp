@@ -9,6 +9,7 @@
 
 #include "bindings.hpp"
 #include "dlpack.hpp"
+#include "gil.hpp"
 #include "in_flight.hpp"
 #include "regard/platform.hpp"
 #include "torch_memory.hpp"
@@ -49,10 +50,7 @@ Call::Call(std::string_view name, nb::handle first) {
   discover_plugins();  // The array may be on a device of theirs.
   first_ = import_array(name, first, Access::read);
   depend_on(first_);
-  if (is_asynchronous()) {
-    static constinit Imported current_stream(kTorchModule, "current_stream");
-    stream_ = PyLong_AsVoidPtr(current_stream(first_.view.device.index).ptr());
-  }
+  if (is_asynchronous()) stream_ = current_stream(first_.view.device);
 }
 
 Array Call::array(std::string_view name, nb::handle object, Access access) {
@@ -138,7 +136,7 @@ void Call::launched(const TensorView& written) {
 
 void Call::wait(const TensorView& any) const {
   if (any.device.type == DeviceType::cpu || any.elements() == 0) return;
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   std::byte probe{};
   platform(any.device).copy(Direction::to_host, &probe, any.data, 1, stream_);
 }

@@ -5,6 +5,7 @@
 
 #include "backends/cudnn/library.hpp"
 #include "bindings.hpp"
+#include "gil.hpp"
 #include "options.hpp"
 #include "values.hpp"
 
@@ -25,7 +26,7 @@ void warm(nb::handle q, nb::handle k, nb::handle v, nb::handle max_batch, const 
     if (parsed.options.return_lse) lse = call.allocate("lse", rows, true);
   }
   const std::int64_t sequences = to_integer("max_batch", max_batch);
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   cudnn::warm({call.first().view, keys.view, values.view, out.view, lse.view}, parsed.options,
               sequences);
 }

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "bindings.hpp"
+#include "gil.hpp"
 #include "regard/tune.hpp"
 #include "values.hpp"
 
@@ -102,7 +103,7 @@ nb::object measure_workload(nb::handle row, nb::handle dtype, nb::handle platfor
   const Platform& device = to_platform(platform);
   Comparison found;
   {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     found = measure(workload, device, {.max_seconds = max_seconds});
   }
   return to_record(found);
@@ -114,9 +115,9 @@ nb::object tune(Tuner& tuner, const Config& config, nb::handle window, nb::handl
   const Window sides = to_window("window", window);
   Tuning found;
   {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     found = tuner.tune(config, sides, [&](const std::string& step) {
-      const nb::gil_scoped_acquire locked;
+      const Locked locked;
       if (PyErr_CheckSignals() != 0) throw nb::python_error();
       on_step(step);
     });

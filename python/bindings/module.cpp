@@ -2,6 +2,7 @@
 #include <filesystem>
 
 #include "bindings.hpp"
+#include "gil.hpp"
 #include "regard/notices.hpp"
 #include "regard/version.hpp"
 #include "values.hpp"
@@ -28,7 +29,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 
 void log_notice(const std::string& notice) {
   static constinit Imported get_logger("logging", "getLogger");
-  const nb::gil_scoped_acquire locked;
+  const Locked locked;
   get_logger("regard").attr("warning")("%s", to_str(notice));
 }
 

@@ -4,6 +4,7 @@
 
 #include "bindings.hpp"
 #include "core/text.hpp"
+#include "gil.hpp"
 #include "options.hpp"
 #include "regard/merge.hpp"
 #include "regard/rotary.hpp"
@@ -32,7 +33,7 @@ void write_cache(nb::handle k, nb::handle v, nb::handle k_cache, nb::handle v_ca
       .validate = to_flag("validate", validate),
   };
   {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     write_kv(write, call.stream());
   }
   call.launched(key_cache.view);
@@ -64,7 +65,7 @@ nb::object merge_parts(nb::handle outs, nb::handle lses) {
   const Array lse = call.allocate("lse", shape, true);
   parts.result = {out.view, lse.view};
   {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     merge(parts, call.stream());
   }
   call.launched(lse.view);
@@ -94,7 +95,7 @@ nb::object rotate(nb::handle q, nb::handle k, nb::handle cos, nb::handle sin,
   };
   if (!rotary_size.is_none()) rotation.rotary_size = to_integer("rotary_size", rotary_size);
   {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     rotary(rotation, call.stream());
   }
   call.launched(q_out.view.elements() != 0 ? q_out.view : k_out.view);

@@ -7,96 +7,44 @@
 #include <utility>
 
 #include "bindings.hpp"
+#include "gil.hpp"
 #include "in_flight.hpp"
-#include "loans.hpp"
-#include "options.hpp"
+#include "layer.hpp"
 #include "regard/attention.hpp"
-#include "workspace.hpp"
+#include "torch_memory.hpp"
 
 namespace regard::python {
 namespace {
 
-/// The arrays of one layer. `out` and `lse` are absent until they are given or allocated.
-struct Layer {
-  Layer(nb::handle q, nb::handle k, nb::handle v)
-      : call("q", q), k(call.array("k", k)), v(call.array("v", v)) {}
-
-  Tensors tensors() const { return {call.first().view, k.view, v.view, out.view, lse.view}; }
-
-  Lender lend(const std::vector<Array>& options) const {
-    return {{&call.first(), &k, &v, &out, &lse}, options};
-  }
-
-  void take_out(nb::handle given) {
-    if (given.is_none()) return;
-    out = call.array("out", given, Access::write);
-    out_is_callers = true;
-  }
-
-  /// Shapes follow the arrays as they are; the core then checks those.
-  void allocate_results(bool return_lse) {
-    TensorView shape = call.first().view;
-    if (shape.rank > 0 && v.view.rank > 0) {
-      shape.shape[shape.rank - 1] = v.view.shape[v.view.rank - 1];
-    }
-    if (!out.view) out = call.allocate("out", shape);
-    shape.rank = std::max(shape.rank - 1, 0);
-    if (return_lse && !lse.view) lse = call.allocate("lse", shape, true);
-  }
-
-  Call call;
-  Array k;
-  Array v;
-  Array out;
-  Array lse;
-  bool out_is_callers = false;
-};
-
-/// A caller's `out` takes part in planning, since its layout may rule a backend out.
-ParsedOptions prepare(Layer& layer, const nb::dict& options, Access access) {
-  ParsedOptions parsed = parse_options(layer.call, options, access);
-  layer.take_out(parsed.out);
-  if (layer.out_is_callers) layer.allocate_results(parsed.options.return_lse);
-  return parsed;
-}
-
-nb::object run(const Plan& plan, Layer& layer, const std::vector<Array>& option_arrays,
-               nb::handle given_workspace) {
-  const bool return_lse = plan.request().config.return_lse;
-  layer.allocate_results(return_lse);
-  const Workspace workspace(layer.call, given_workspace, plan.workspace_bytes());
-  if (!given_workspace.is_none()) {
-    workspace.check_apart_from(layer.call.first());
-    for (const Array* array : {&layer.k, &layer.v, &layer.out}) workspace.check_apart_from(*array);
-    for (const Array& array : option_arrays) workspace.check_apart_from(array);
-  }
-  {
-    const Lender lender = layer.lend(option_arrays);
-    const nb::gil_scoped_release unlocked;
-    plan.run(layer.tensors(), workspace.execution());
-  }
-  layer.call.launched(layer.out.view);
-  if (layer.out_is_callers) layer.call.overwrote(layer.out);
-  nb::object out = layer.out_is_callers ? layer.out.object : layer.call.deliver(layer.out);
-  return return_lse ? nb::make_tuple(out, layer.call.deliver(layer.lse)) : out;
-}
-
-nb::object attention(nb::handle q, nb::handle k, nb::handle v, const nb::dict& options) {
-  Layer layer(q, k, v);
-  const ParsedOptions parsed = prepare(layer, options, Access::read);
+nb::object run_once(Layer& layer, const nb::dict& options) {
+  const ParsedOptions parsed = layer.take_options(options, Access::read);
   const Lender lender = layer.lend(parsed.arrays);
   // Not `regard::plan`, which would check the indices that the run is about to check.
   const Request request = make_request(layer.tensors(), parsed.options);
   const std::unique_ptr<Plan> plan = Registry::global().plan(
       request, platform(request.tensors.q.device), {.backend = parsed.options.backend});
-  return run(*plan, layer, parsed.arrays, nb::none());
+  return layer.run(*plan, parsed.arrays, nb::none());
 }
 
-/// A plan, and the arrays that it uses at every run. Nothing in it changes after planning.
+nb::object attention(nb::handle q, nb::handle k, nb::handle v, const nb::dict& options) {
+  Layer layer(q, k, v);
+  return run_once(layer, options);
+}
+
+nb::object step_once(nb::handle q, nb::handle k, nb::handle v, nb::handle new_k, nb::handle new_v,
+                     nb::handle cos, nb::handle sin, nb::handle interleaved, nb::handle cached,
+                     const nb::dict& options) {
+  Layer layer(q, k, v, Access::write);
+  layer.take_step({new_k, new_v, cos, sin, Py_None, interleaved, Py_None, cached});
+  return run_once(layer, options);
+}
+
+/// A plan, and the memory that it uses at every run.
 struct Planned {
   std::unique_ptr<Plan> plan;
   std::vector<Array> arrays;
   nb::object out;
+  nb::object schedule{};  // A tensor, from the first `prepare` of a plan on PyTorch's GPU tensors.
 };
 
 /// What Python holds. The caller cannot tell an allocator about memory that only the plan keeps, so
@@ -104,7 +52,9 @@ struct Planned {
 class BoundPlan {
  public:
   BoundPlan(std::shared_ptr<Planned> planned, const Call& call)
-      : planned_(std::move(planned)), home_(queue_of(call)) {}
+      : planned_(std::move(planned)),
+        asynchronous_(call.is_asynchronous()),
+        home_(queue_of(call.stream())) {}
   BoundPlan(const BoundPlan&) = delete;
   BoundPlan& operator=(const BoundPlan&) = delete;
 
@@ -121,32 +71,61 @@ class BoundPlan {
   bool was_planned_in_capture() const { return home_.capture.has_value(); }
 
   void ran(const Call& call) {
-    if (!call.is_asynchronous()) return;
-    if (const gpu::Queue queue = queue_of(call); queue != home_) elsewhere_.add(queue);
+    if (call.is_asynchronous()) used_on(call.stream());
+  }
+
+  void prepare() {
+    for (const Array& array : planned_->arrays) check_unmoved(array);
+    Stream stream = asynchronous_ ? current_stream(device()) : nullptr;
+    if (asynchronous_) allocate_schedule(stream);
+    {
+      const Unlocked unlocked;
+      planned_->plan->prepare(stream);
+    }
+    if (asynchronous_) used_on(stream);
   }
 
  private:
-  static gpu::Queue queue_of(const Call& call) {
+  Device device() const { return planned_->plan->request().tensors.q.device; }
+
+  gpu::Queue queue_of(Stream stream) const {
     if constexpr (kWithCuda) {
-      const Device device = call.first().view.device;
-      if (device.type == DeviceType::cuda) return gpu::Queue::of(device.index, call.stream());
+      if (device().type == DeviceType::cuda) return gpu::Queue::of(device().index, stream);
     }
     return {};
   }
 
+  void used_on(Stream stream) {
+    if (const gpu::Queue queue = queue_of(stream); queue != home_ || two_homes_)
+      elsewhere_.add(queue);
+  }
+
+  void allocate_schedule(Stream stream) {
+    Plan& plan = *planned_->plan;
+    const std::size_t bytes = plan.schedule_bytes();
+    if (bytes == 0 || planned_->schedule.is_valid()) return;
+    const Scratch memory = gpu_bytes(device(), bytes);
+    if (planned_->schedule.is_valid()) return;  // Allocating let another thread in.
+    plan.keep_schedule_in(memory.data, bytes);
+    planned_->schedule = memory.owner;
+    two_homes_ = queue_of(stream) != home_;
+  }
+
   std::shared_ptr<Planned> planned_;
+  bool asynchronous_;
   gpu::Queue home_;
+  bool two_homes_ = false;  // The schedule was allocated on another queue.
   InFlight elsewhere_;
 };
 
 std::unique_ptr<BoundPlan> make_plan(nb::handle q, nb::handle k, nb::handle v,
                                      const nb::dict& options) {
   Layer layer(q, k, v);
-  ParsedOptions parsed = prepare(layer, options, Access::hold);
+  ParsedOptions parsed = layer.take_options(options, Access::hold);
   const auto planned = std::make_shared<Planned>(nullptr, std::move(parsed.arrays), parsed.out);
   {
     const Lender lender = layer.lend(planned->arrays);
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     planned->plan = regard::plan(layer.tensors(), parsed.options, layer.call.stream());
   }
   auto bound = std::make_unique<BoundPlan>(planned, layer.call);
@@ -165,7 +144,7 @@ nb::object run_bound(BoundPlan& bound, Layer& layer, nb::handle out, nb::handle 
     check_unmoved(array);
     layer.call.depend_on(array);
   }
-  nb::object result = run(*bound->plan, layer, bound->arrays, workspace);
+  nb::object result = layer.run(*bound->plan, bound->arrays, workspace);
   bound.ran(layer.call);
   return result;
 }
@@ -173,6 +152,15 @@ nb::object run_bound(BoundPlan& bound, Layer& layer, nb::handle out, nb::handle 
 nb::object call_plan(BoundPlan& bound, nb::handle q, nb::handle k, nb::handle v, nb::handle out,
                      nb::handle workspace) {
   Layer layer(q, k, v);
+  return run_bound(bound, layer, out, workspace);
+}
+
+nb::object step_plan(BoundPlan& bound, nb::handle q, nb::handle k, nb::handle v, nb::handle new_k,
+                     nb::handle new_v, nb::handle cos, nb::handle sin, nb::handle positions,
+                     nb::handle interleaved, nb::handle rotary_start, nb::handle out,
+                     nb::handle workspace) {
+  Layer layer(q, k, v, Access::write);
+  layer.take_step({new_k, new_v, cos, sin, positions, interleaved, rotary_start, Py_None});
   return run_bound(bound, layer, out, workspace);
 }
 
@@ -203,6 +191,14 @@ void bind_plan(nb::module_& module) {
       .def("__call__", call_plan, arg("q").none(), arg("k").none(), arg("v").none(), nb::kw_only(),
            arg("out") = nb::none(), arg("workspace") = nb::none(),
            "Run on arrays of the planned shapes and dtypes.")
+      .def("step", step_plan, arg("q").none(), arg("k").none(), arg("v").none(),
+           arg("new_k").none(), arg("new_v") = nb::none(), nb::kw_only(), arg("cos") = nb::none(),
+           arg("sin") = nb::none(), arg("positions") = nb::none(),
+           arg("interleaved").none() = false, arg("rotary_start").none() = 0,
+           arg("out") = nb::none(), arg("workspace") = nb::none(),
+           "Turn q and new_k, store new_k and new_v in k and v, and run.")
+      .def("prepare", &BoundPlan::prepare,
+           "Make the schedule for the runs that follow. Repeat it when lengths or tables change.")
       .def_prop_ro(
           "backend", [](const BoundPlan& self) { return self->plan->selection().backend; },
           "The chosen backend's name.")
@@ -225,6 +221,9 @@ void bind_plan(nb::module_& module) {
 
   module.def("attention", attention, arg("q").none(), arg("k").none(), arg("v").none(),
              arg("options"));
+  module.def("step", step_once, arg("q"), arg("k"), arg("v"), arg("new_k"), arg("new_v"),
+             arg("cos").none(), arg("sin").none(), arg("interleaved").none(), arg("cached"),
+             arg("options"), "Plan and step once, with `seq_lens` set from `cached`.");
   module.def("option_kinds", option_kinds);
   module.def("run_head_major", run_head_major, arg("plan"), arg("q"), arg("k"), arg("v"),
              "Run a dense plan on [batch, heads, tokens, size]; None unless laid out as planned.");

@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 
 #include <algorithm>
+#include <array>
 #include <utility>
 #include <vector>
 
@@ -10,6 +11,7 @@
 #include "core/callers_form.hpp"
 #include "core/option_list.hpp"
 #include "core/text.hpp"
+#include "gil.hpp"
 #include "loans.hpp"
 #include "values.hpp"
 
@@ -25,7 +27,7 @@ class Held {
 
   ~Held() {
     if (!nb::is_alive()) return;
-    const nb::gil_scoped_acquire locked;
+    const Locked locked;
     object_.dec_ref();
   }
 
@@ -46,9 +48,9 @@ std::string words_of(const nb::python_error& error) {
 /// Whatever a backend raises before it has run only takes it out of the running.
 template <class Work>
 auto declining(const Work& work) {
-  const nb::gil_scoped_acquire locked;
+  const Locked locked;
   try {
-    return work();
+    return unless_ending(work);
   } catch (const nb::python_error& error) {
     throw Declined(words_of(error));
   }
@@ -99,15 +101,24 @@ class PythonPlan final : public Plan {
  private:
   void launch(const Tensors& tensors, const Execution& execution) const override {
     const auto [q, k, v, out, lse] = callers_tensors(tensors, request().batch);
-    const nb::gil_scoped_acquire locked;
+    const Locked locked;
     try {
-      (*run_)(Lender::lend(q), Lender::lend(k), Lender::lend(v), Lender::lend(out),
-              Lender::lend(lse), reinterpret_cast<std::uintptr_t>(execution.stream));
+      const std::array loans{Lender::lend(q), Lender::lend(k), Lender::lend(v), Lender::lend(out),
+                             Lender::lend(lse)};
+      unless_ending([&] {
+        (*run_)(loans[0], loans[1], loans[2], loans[3], loans[4],
+                reinterpret_cast<std::uintptr_t>(execution.stream));
+      });
     } catch (const nb::python_error& error) {
       if (Lender::present()) throw;
       // Its traceback holds arrays whose memory is about to be freed.
       fail<DeviceError>("backend '", selection().backend, "' failed: ", words_of(error));
     }
+  }
+
+  void make_schedule(void* /*memory*/, Stream /*stream*/) const override {
+    const Locked locked;
+    unless_ending((*run_).attr("prepare"));
   }
 
   Held run_;

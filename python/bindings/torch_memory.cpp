@@ -62,6 +62,17 @@ Scratch gpu_scratch(const Array& like, std::size_t bytes, Stream stream) {
   return {import_array("workspace", tensor, Access::scratch).view.data, tensor};
 }
 
+Scratch gpu_bytes(Device device, std::size_t bytes) {
+  static constinit Imported allocate(kTorchModule, "bytes_on_gpu");
+  const nb::object tensor = allocate(device.index, bytes);
+  return {import_array("the schedule", tensor, Access::scratch).view.data, tensor};
+}
+
+Stream current_stream(Device device) {
+  static constinit Imported of_gpu(kTorchModule, "current_stream");
+  return PyLong_AsVoidPtr(of_gpu(device.index).ptr());
+}
+
 void prefer_huge_pages(const TensorView& tensor) {
   constexpr std::int64_t kHugePage = 2 << 20;
   constexpr std::int64_t kLeastBytes = 32 << 20;  // glibc reuses the memory of smaller blocks.

@@ -1,4 +1,4 @@
-// New memory from PyTorch's allocator.
+// New memory from PyTorch's allocator, and the stream that it is for.
 #pragma once
 
 #include "arrays.hpp"
@@ -15,6 +15,11 @@ struct Scratch {
   nb::object owner;
 };
 Scratch gpu_scratch(const Array& like, std::size_t bytes, Stream stream);
+
+/// Likewise, on the current stream, for memory that outlives a call.
+Scratch gpu_bytes(Device device, std::size_t bytes);
+
+Stream current_stream(Device device);
 
 /// For a new row-major tensor. The C library maps a large one afresh each time, and faulting it in
 /// by small pages can take a quarter of a call. NumPy asks the same for its own arrays.

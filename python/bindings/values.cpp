@@ -66,6 +66,10 @@ double to_real(std::string_view name, nb::handle value) {
 std::string_view to_text(std::string_view name, nb::handle value) {
   Py_ssize_t size = 0;
   const char* text = PyUnicode_AsUTF8AndSize(value.ptr(), &size);
+  if (text == nullptr && PyUnicode_Check(value.ptr())) {
+    PyErr_Clear();
+    fail(name, " is ", shown(value), ", which is not valid text");
+  }
   if (text == nullptr) wrong_type(name, value, "a string");
   return {text, static_cast<std::size_t>(size)};
 }

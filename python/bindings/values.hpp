@@ -9,6 +9,7 @@
 #include <string_view>
 #include <utility>
 
+#include "gil.hpp"
 #include "regard/request.hpp"
 
 namespace regard::python {
@@ -56,7 +57,7 @@ class Imported {
 
   template <class... Arguments>
   nb::object operator()(Arguments&&... arguments) {
-    return (**this)(std::forward<Arguments>(arguments)...);
+    return unless_ending([&] { return (**this)(std::forward<Arguments>(arguments)...); });
   }
 
  private:

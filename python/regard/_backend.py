@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib.metadata
 from collections.abc import Callable, Sequence
@@ -38,7 +39,8 @@ class Backend:
     def plan(self, q: Any, k: Any, v: Any, **options: Any) -> Callable[[Any, Any, Any], Any]:
         """Return the function that each layer's q, k and v go to, or raise `Declined`.
 
-        Its calls may find other values in the options' arrays.
+        Its calls may find other values in the options' arrays. If it has a method `prepare`, a
+        plan's `prepare` calls that, with no arguments.
         """
         return functools.partial(self.attend, **options)
 
@@ -94,7 +96,7 @@ class Bridge:
         if self._faults[device] is not None:
             raise Declined(self._faults[device])
 
-    def plan(self, q: Loan, k: Loan, v: Loan, given: dict[str, Any]) -> Callable[..., None]:
+    def plan(self, q: Loan, k: Loan, v: Loan, given: dict[str, Any]) -> _Runner:
         """Return what the extension's plan calls at each run."""
         options = {
             name: self._arrays.hold(name, value) if isinstance(value, Loan) else value
@@ -103,20 +105,22 @@ class Bridge:
         attend = self._backend.plan(*map(self._arrays.read, (q, k, v)), **options)
         if not callable(attend):
             raise Declined(f"its plan returned {attend!r}, which cannot be called")
-        return functools.partial(self._run, attend)
+        return _Runner(self.name, self._arrays, attend)
 
-    def _run(
-        self,
-        attend: Callable[..., Any],
-        q: Loan,
-        k: Loan,
-        v: Loan,
-        out: Loan,
-        lse: Loan | None,
-        stream: int,
-    ) -> None:
-        with self._arrays.running(out, stream):
-            returned = attend(*map(self._arrays.read, (q, k, v)))
+
+@dataclasses.dataclass(frozen=True)
+class _Runner:
+    name: str
+    arrays: NumPyArrays | TorchArrays
+    attend: Callable[..., Any]
+
+    def prepare(self) -> None:
+        if hasattr(self.attend, "prepare"):
+            self.attend.prepare()
+
+    def __call__(self, q: Loan, k: Loan, v: Loan, out: Loan, lse: Loan | None, stream: int) -> None:
+        with self.arrays.running(out, stream):
+            returned = self.attend(*map(self.arrays.read, (q, k, v)))
             results = returned if isinstance(returned, tuple) else (returned,)
             loans = [out] if lse is None else [out, lse]
             shapes = [
@@ -129,4 +133,4 @@ class Bridge:
                     f"expected {[loan.shape for loan in loans]}"
                 )
             for loan, result in zip(loans, results, strict=True):
-                self._arrays.write(loan, result)
+                self.arrays.write(loan, result)

@@ -92,6 +92,32 @@ class Plan(Generic[_Result_co]):
         `workspace` is a contiguous array of at least `workspace_bytes` bytes on q's device.
         Without one, the run finds its own.
         """
+    def step(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        new_k: Array,
+        new_v: Array | None = None,
+        *,
+        cos: Array | None = None,
+        sin: Array | None = None,
+        positions: ArrayOrList | None = None,
+        interleaved: bool = False,
+        rotary_start: int = 0,
+        out: Array | None = None,
+        workspace: Array | None = None,
+    ) -> _Result_co:
+        """Turn q and new_k, store new_k and new_v in the caches k and v, and run.
+
+        Each query brings one key, which its sequence's length already counts. `cos` and `sin` are
+        `[positions, pairs]`; a token's row is its key's number, unless `positions` gives another.
+        """
+    def prepare(self) -> None:
+        """Make the schedule for the runs that follow, and find the blocks that sequences share.
+
+        From then on, call it whenever the lengths, offsets or block table change.
+        """
     @property
     def backend(self) -> str: ...
     @property
@@ -120,6 +146,18 @@ class Tuner:
     def save(self, path: _Path) -> None: ...
 
 def attention(q: Array, k: Array, v: Array, options: dict[str, Any]) -> Any: ...
+def step(
+    q: Array,
+    k: Array,
+    v: Array,
+    new_k: Array,
+    new_v: Array,
+    cos: Array | None,
+    sin: Array | None,
+    interleaved: bool,
+    cached: Array,
+    options: dict[str, Any],
+) -> Any: ...
 def plan(q: Array, k: Array, v: Array, options: dict[str, Any]) -> Plan[Any]: ...
 def option_kinds() -> dict[str, str]: ...
 def run_head_major(plan: Plan[ArrayT], q: Array, k: Array, v: Array) -> ArrayT | None: ...

@@ -31,6 +31,11 @@ def empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return like.new_empty(size=shape, dtype=dtype)
 
 
+def bytes_on_gpu(gpu: int, count: int) -> Tensor:
+    """Allocate on that GPU's current stream."""
+    return torch.empty(count, dtype=torch.uint8, device=torch.device("cuda", gpu))
+
+
 def upload(name: str, array: NDArray[Any], like: Tensor) -> Tensor:
     """Copy what was given as a list to `like`'s GPU."""
     if torch.cuda.is_current_stream_capturing():

@@ -121,6 +121,15 @@ TensorView HostMirror::of(const TensorView& tensor) {
   return mirrored;
 }
 
+Batch HostMirror::of(Batch batch) {
+  for (TensorView* array : {&batch.queries.offsets, &batch.queries.starts, &batch.queries.lengths,
+                            &batch.keys.offsets, &batch.keys.starts, &batch.keys.lengths,
+                            &batch.block_table, &batch.prefix_ranges, &batch.indices}) {
+    *array = of(*array);
+  }
+  return batch;
+}
+
 void check_scale_values(std::string_view name, const KvScale& scale, Stream stream) {
   HostMirror mirror(stream);
   const TensorView values = mirror.of(scale.per_head);
@@ -129,21 +138,20 @@ void check_scale_values(std::string_view name, const KvScale& scale, Stream stre
   }
 }
 
+bool checks_indices(const Request& request) {
+  return request.tensors.q.device.type == DeviceType::cpu || request.validate;
+}
+
 void check_indices(const Request& request, Stream stream) {
-  if (request.tensors.q.device.type != DeviceType::cpu && !request.validate) return;
+  if (!checks_indices(request)) return;
   check_scale_values("k_scale", request.batch.k_scale, stream);
   check_scale_values("v_scale", request.batch.v_scale, stream);
-  Batch batch = request.batch;
   SideNames key_names = kKeyNames;
-  if (batch.keys.offsets.data == batch.queries.offsets.data) {
+  if (request.batch.keys.offsets.data == request.batch.queries.offsets.data) {
     key_names.offsets = "cu_seqlens_k = cu_seqlens_q";
   }
   HostMirror mirror(stream);
-  for (TensorView* array : {&batch.queries.offsets, &batch.queries.starts, &batch.queries.lengths,
-                            &batch.keys.offsets, &batch.keys.starts, &batch.keys.lengths,
-                            &batch.block_table, &batch.prefix_ranges, &batch.indices}) {
-    *array = mirror.of(*array);
-  }
+  const Batch batch = mirror.of(request.batch);
   check_side(batch.queries, kQueryNames, batch.size);
   check_side(batch.keys, key_names, batch.size);
   for (std::int64_t sequence = 0; sequence < batch.size; ++sequence) {

@@ -18,6 +18,9 @@ class HostMirror {
   /// An array that is on the host, or absent, is returned as it is. Others cost a sync.
   TensorView of(const TensorView& tensor);
 
+  /// The batch with its index arrays on the host.
+  Batch of(Batch batch);
+
  private:
   Stream stream_;
   std::vector<std::vector<std::byte>> copies_;
@@ -26,8 +29,10 @@ class HostMirror {
 /// Names the first entry of a scale's array that is not positive and finite.
 void check_scale_values(std::string_view name, const KvScale& scale, Stream stream);
 
-/// Names the first bad offset, length, block, range or key position. Indices on the host are
-/// always checked; those on a device only with `validate`.
+/// Indices on the host are always checked; those on a device only with `validate`.
+bool checks_indices(const Request& request);
+
+/// Names the first bad offset, length, block, range or key position, if it checks them.
 void check_indices(const Request& request, Stream stream);
 
 }  // namespace regard

@@ -1,4 +1,4 @@
-// Memory inside OpenMP regions, where an exception that escapes ends the process.
+// Memory and failures inside OpenMP regions, where an exception that escapes ends the process.
 #pragma once
 
 #include <omp.h>
@@ -41,6 +41,15 @@ class FirstFailure {
       if (!failed_.exchange(true)) exception_ = std::current_exception();
     }
   }
+
+  bool failed() const { return failed_; }
+
+  /// Whether some thread has failed, or the caller has interrupted the work.
+  bool should_stop() noexcept;
+
+  /// For a thread that has run out of work. Only the caller's can be interrupted, so in a long call
+  /// it goes on asking until the others have finished too.
+  void watch(const std::atomic<int>& working) noexcept;
 
   void rethrow() const {
     if (failed_) std::rethrow_exception(exception_);

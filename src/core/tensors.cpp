@@ -13,28 +13,8 @@ namespace {
 using Named = std::pair<std::string_view, const TensorView*>;
 
 void check_apart_from_inputs(const Argument& output, const Tensors& tensors, const Batch& batch) {
-  const std::array<Named, 17> inputs{{
-      {"q", &tensors.q},
-      {"k", &tensors.k},
-      {"v", &tensors.v},
-      {"cu_seqlens_q", &batch.queries.offsets},
-      {"seq_starts_q", &batch.queries.starts},
-      {"seq_lens_q", &batch.queries.lengths},
-      {"cu_seqlens_k", &batch.keys.offsets},
-      {"seq_starts", &batch.keys.starts},
-      {"seq_lens", &batch.keys.lengths},
-      {"block_table", &batch.block_table},
-      {"alibi_slopes", &batch.alibi_slopes},
-      {"sinks", &batch.sinks},
-      {"mask", &batch.mask},
-      {"prefix_ranges", &batch.prefix_ranges},
-      {"indices", &batch.indices},
-      {"k_scale", &batch.k_scale.per_head},
-      {"v_scale", &batch.v_scale.per_head},
-  }};
-  for (const auto& [name, input] : inputs) {
-    if (*input) output.apart_from(name, *input);
-  }
+  output.apart_from("q", tensors.q).apart_from("k", tensors.k).apart_from("v", tensors.v);
+  check_apart_from_options(output, batch);
 }
 
 void check_like(std::string_view name, const TensorView& tensor, const TensorView& planned,
@@ -77,6 +57,28 @@ bool values_lie_in_keys(const Tensors& tensors) {
     if (v.shape[axis] > 1 && v.strides[axis] != k.strides[axis]) return false;
   }
   return v.elements() != 0;
+}
+
+void check_apart_from_options(const Argument& output, const Batch& batch) {
+  const std::array<Named, 14> inputs{{
+      {"cu_seqlens_q", &batch.queries.offsets},
+      {"seq_starts_q", &batch.queries.starts},
+      {"seq_lens_q", &batch.queries.lengths},
+      {"cu_seqlens_k", &batch.keys.offsets},
+      {"seq_starts", &batch.keys.starts},
+      {"seq_lens", &batch.keys.lengths},
+      {"block_table", &batch.block_table},
+      {"alibi_slopes", &batch.alibi_slopes},
+      {"sinks", &batch.sinks},
+      {"mask", &batch.mask},
+      {"prefix_ranges", &batch.prefix_ranges},
+      {"indices", &batch.indices},
+      {"k_scale", &batch.k_scale.per_head},
+      {"v_scale", &batch.v_scale.per_head},
+  }};
+  for (const auto& [name, input] : inputs) {
+    if (*input) output.apart_from(name, *input);
+  }
 }
 
 void check_outputs(const Tensors& tensors, const Batch& batch, bool return_lse) {

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string_view>
 
+#include "core/arguments.hpp"
 #include "regard/request.hpp"
 
 namespace regard {
@@ -19,6 +20,8 @@ std::optional<std::string_view> first_unaligned(const Tensors& tensors);
 
 /// Whether v is a view of fewer leading channels of k.
 bool values_lie_in_keys(const Tensors& tensors);
+
+void check_apart_from_options(const Argument& output, const Batch& batch);
 
 /// Checks out and lse against inputs that have been checked.
 void check_outputs(const Tensors& tensors, const Batch& batch, bool return_lse);

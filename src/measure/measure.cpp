@@ -97,6 +97,7 @@ class Rig {
     if (const std::size_t bytes = layer.plan->workspace_bytes(); bytes != 0) {
       layer.workspace = device_.allocate(bytes);
     }
+    device_.time([&](Stream stream) { layer.plan->prepare(stream); });
     layers_.push_back(std::move(layer));
   }
 

@@ -157,6 +157,11 @@ const DeviceFamily* added_family_for_dlpack(int dlpack_type) {
   return nullptr;
 }
 
+void Platform::append(const Batch& /*batch*/, const Tensors& /*tensors*/,
+                      const NewTokens& /*tokens*/, Stream /*stream*/) const {
+  fail("the arrays are on ", name(), ", which has attention but cannot store a step's new tokens");
+}
+
 Sampler Platform::sampler(const LayerCall& call) const {
   constexpr double kSampleSeconds = 5e-3;  // A sample holds this much work, to hide its start.
   constexpr double kMostRuns = 500;

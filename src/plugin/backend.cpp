@@ -61,20 +61,27 @@ class PluginPlan final : public Plan {
   }
 
   std::size_t workspace_bytes() const override { return plan_.workspace_bytes; }
+  std::size_t schedule_bytes() const override { return plan_.schedule_bytes; }
   std::string describe() const override { return description_; }
   bool capturable() const override { return false; }  // The ABI does not ask that of it.
 
  private:
   void launch(const Tensors& tensors, const Execution& execution) const override {
     const CTensors arrays(tensors);
-    const RegardRun run{sizeof(run),  request_.get(),   plan_.state,
-                        arrays.get(), execution.stream, execution.workspace};
+    const RegardRun run{sizeof(run),      request_.get(),      plan_.state, arrays.get(),
+                        execution.stream, execution.workspace, schedule()};
     throw_if(attempt(table_.run, table_.context, &run), "backend", table_.name);
+  }
+
+  void make_schedule(void* memory, Stream stream) const override {
+    const RegardPreparation preparation{sizeof(preparation), request_.get(), plan_.state, stream,
+                                        memory};
+    throw_if(attempt(table_.prepare, table_.context, &preparation), "backend", table_.name);
   }
 
   const RegardBackend& table_;
   CRequest request_;
-  RegardPlan plan_{sizeof(plan_), nullptr, 0, nullptr};
+  RegardPlan plan_{sizeof(plan_), nullptr, 0, nullptr, 0};
   std::string description_;
 };
 

@@ -127,6 +127,12 @@ class StagedPlan final : public Plan {
     arrays.download(host.lse, copies.lse);
   }
 
+  void make_schedule(void* /*memory*/, Stream /*stream*/) const override {
+    const std::scoped_lock lock(mutex_);
+    option_arrays_.upload();
+    inner_->prepare();
+  }
+
   const Platform& device_;
   Options options_;
   Stage option_arrays_;

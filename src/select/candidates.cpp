@@ -37,17 +37,15 @@ std::vector<const Backend*> default_order(Backends known, const Question& questi
 std::optional<std::string> why_set_aside(const Profile& profile, Backends known,
                                          const DeviceInfo& device) {
   if (!profile.fault.empty()) return profile.fault;
-  if (profile.release != version()) {
-    return concat("it was made by Regard ", profile.release, ", and this is ", version());
-  }
   if (profile.device != device.product) {
-    return concat("it was made on ", profile.device, ", and this is ", device.product);
+    return concat("it was made on ", printable(profile.device), ", and this is ", device.product);
   }
   for (const auto& [name, then] : profile.versions) {
     const Backend* backend = named(known, name);
-    if (backend == nullptr) return concat("it was made with ", name, ", which is not loaded");
+    if (backend == nullptr)
+      return concat("it was made with ", printable(name), ", which is not loaded");
     if (const std::string now = backend->version(); now != then) {
-      return concat("it was made with ", name, ' ', then, ", and this is ",
+      return concat("it was made with ", printable(name), ' ', printable(then), ", and this is ",
                     now.empty() ? "missing" : now);
     }
   }
@@ -62,6 +60,12 @@ const TunedLayer* consult(const Profile& profile, Backends known, const Question
     notes.push_back(concat("the profile ", profile.path, " is set aside: ", *why));
     notify_once(notes.back(), notes.back());
     return nullptr;
+  }
+  if (profile.release != version()) {
+    notes.push_back(concat("the profile ", profile.path, " was made by Regard ",
+                           printable(profile.release), ", and this is ", version(),
+                           "; it is followed, but tuning again may help"));
+    notify_once(notes.back(), notes.back());
   }
   const auto tuned =
       std::ranges::find(profile.layers, layer_of(question.config), &TunedLayer::layer);

@@ -17,6 +17,7 @@ struct Behaviour {
   std::optional<std::string> declines{};
   std::size_t workspace_bytes = 0;
   std::string package{};
+  std::size_t schedule_bytes = 0;
 };
 
 class MockBackend final : public Backend {
@@ -41,6 +42,8 @@ class MockBackend final : public Backend {
   mutable int plans = 0;
   mutable int launches = 0;
   mutable Tensors last_tensors{};
+  mutable void* made_schedule = nullptr;
+  mutable void* followed_schedule = nullptr;
 
  private:
   class MockPlan final : public Plan {
@@ -48,11 +51,17 @@ class MockBackend final : public Backend {
     MockPlan(const Request& request, const MockBackend& owner) : Plan(request), owner_(owner) {}
 
     std::size_t workspace_bytes() const override { return owner_.behaviour_.workspace_bytes; }
+    std::size_t schedule_bytes() const override { return owner_.behaviour_.schedule_bytes; }
 
    private:
+    void make_schedule(void* memory, Stream /*stream*/) const override {
+      owner_.made_schedule = memory;
+    }
+
     void launch(const Tensors& tensors, const Execution& /*execution*/) const override {
       ++owner_.launches;
       owner_.last_tensors = tensors;
+      owner_.followed_schedule = schedule();
     }
 
     const MockBackend& owner_;

@@ -13,7 +13,8 @@ class Running : public testing::Test {
   }
 
   Registry registry;
-  const MockBackend& backend = add_mock(registry, "mock", {.workspace_bytes = kNeeded});
+  const MockBackend& backend =
+      add_mock(registry, "mock", {.workspace_bytes = kNeeded, .schedule_bytes = 8});
   SmallCall call;
   std::unique_ptr<Plan> plan = plan_for(call.request());
   std::array<std::byte, kNeeded> workspace{};
@@ -30,6 +31,57 @@ TEST_F(Running, NeedsAllOfTheWorkspaceThatWasAskedFor) {
   EXPECT_EQ(backend.launches, 0);
   run(workspace.data(), kNeeded);
   EXPECT_EQ(backend.launches, 1);
+}
+
+TEST_F(Running, FollowsAScheduleOnlyOnceItIsMade) {
+  plan->run(call.tensors(), execution);
+  EXPECT_EQ(backend.followed_schedule, nullptr);
+  plan->prepare();
+  const void* first = backend.made_schedule;
+  EXPECT_NE(first, nullptr);
+  plan->prepare();
+  plan->run(call.tensors(), execution);
+  EXPECT_EQ(backend.made_schedule, first);
+  EXPECT_EQ(backend.followed_schedule, first);
+}
+
+TEST_F(Running, KeepsItsScheduleInTheCallersMemory) {
+  std::array<std::byte, 8> memory{};
+  EXPECT_TRUE(fails_with("has 7 bytes; the plan needs 8",
+                         [&] { plan->keep_schedule_in(memory.data(), 7); }));
+  plan->keep_schedule_in(memory.data(), memory.size());
+  plan->run(call.tensors(), execution);
+  EXPECT_EQ(backend.followed_schedule, nullptr);
+  plan->prepare();
+  EXPECT_EQ(backend.made_schedule, memory.data());
+  EXPECT_TRUE(fails_with("can no longer move", [&] { plan->keep_schedule_in(memory.data(), 8); }));
+}
+
+TEST(Stepping, SetsTheLengthsFromThoseCached) {
+  const std::array<float, 2> q{};
+  const std::array<float, 2> news{0, 9};
+  std::array<float, 6> keys{};
+  std::array<float, 6> values{3, 3, 7, 7, 7, 7};
+  std::array<float, 2> out{};
+  std::int32_t length = 0;
+  const std::int64_t cached = 1;
+  const auto rows = [](const auto& data) {
+    return TensorView::contiguous(data.data(), DType::float32, {1, std::ssize(data) / 2, 1, 2});
+  };
+  const Tensors tensors{rows(q), rows(keys), rows(values), rows(out)};
+  const auto plan =
+      regard::plan(tensors, {.seq_lens = TensorView::contiguous(&length, DType::int32, {1})});
+  std::vector<std::byte> workspace(plan->workspace_bytes());
+  const Execution execution{nullptr, workspace.data(), workspace.size()};
+  const NewTokens tokens{.k = rows(news),
+                         .v = rows(news),
+                         .cached = TensorView::contiguous(&cached, DType::int64, {1})};
+  plan->step(tensors, tokens, execution);
+  EXPECT_EQ(length, 2);
+  EXPECT_EQ(values, (std::array<float, 6>{3, 3, 0, 9, 7, 7}));
+  EXPECT_EQ(out, (std::array<float, 2>{1.5, 6}));
+  plan->prepare();
+  EXPECT_TRUE(fails_with("lengths are prepared", [&] { plan->step(tensors, tokens, execution); }));
 }
 
 TEST_F(Running, GivesTheBackendFourAxes) {

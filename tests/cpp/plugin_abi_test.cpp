@@ -43,6 +43,10 @@ TEST(PluginAbi, EachStructsFirstFieldsStayWhereTheyWere) {
   EXPECT_EQ(offsetof(RegardBackend, latent_value_sizes), 128U);
   EXPECT_EQ(offsetof(RegardPlatform, synchronize), 88U);
   EXPECT_EQ(offsetof(RegardPlugin, platforms), 56U);
+  EXPECT_EQ(offsetof(RegardPlan, schedule_bytes), 32U);
+  EXPECT_EQ(offsetof(RegardPreparation, schedule), 32U);
+  EXPECT_EQ(offsetof(RegardRun, schedule), 48U);
+  EXPECT_EQ(offsetof(RegardBackend, prepare), 136U);
 }
 
 }  // namespace

@@ -294,3 +294,18 @@ def test_bad_arguments(capsys, arguments, words):
         main(arguments)
     assert stop.value.code == 2
     assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["explain", "--head-size", "64", "--platform"],
+        ["bench", "bert-small", "--platform"],
+        ["check"],
+    ],
+    ids=lambda arguments: arguments[0],
+)
+def test_a_byte_that_is_not_utf8_gets_a_message(arguments, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([*arguments, "a\udcff"])
+    assert "is 'a\\udcff', which is not valid text" in capsys.readouterr().err

@@ -51,6 +51,8 @@ def test_the_api_pages_examples_run(capsys):
     given = {"q": q, "k": k, "v": v, "offsets": torch.tensor([0, 2, 6])}
     given |= {"k_cache": caches[0], "v_cache": caches[1], "slots": torch.arange(6)}
     given |= {"out_a": q, "out_b": v, "lse_a": lse, "lse_b": lse}
+    given |= {"new_k": k.clone(), "new_v": v.clone()}
+    given |= {"cos_table": torch.ones(4, 8), "sin_table": torch.zeros(4, 8)}
     names = run_examples("docs/api.md", **given, cos=torch.ones(6, 8), sin=torch.zeros(6, 8))
     assert_close(caches[1].flatten(0, 1)[:6], v)
     assert_close(names["out"], (q + v) / 2)

@@ -198,6 +198,17 @@ def test_appending_in_half_precision_on_each_device(layout, device):
     assert_close(results, [out, lse, *caches], rtol=0, atol=0.01)
 
 
+@pytest.mark.parametrize("layout", ["rows", "chosen rows", "paged"])
+def test_a_decoding_step_needs_no_separate_operations(layout, device, monkeypatch):
+    call = cache_call(layout)
+    (out, _), *caches = expected_step(call, True, {"causal": True})
+    for name in ("rotary", "write_kv", "attention"):
+        monkeypatch.delattr(_kvcache, name)
+    placed = {name: x.to(device) for name, x in call.items()}
+    found = flash_attn_with_kvcache(**placed, causal=True), placed["k_cache"], placed["v_cache"]
+    assert_close([x.cpu() for x in found], [out, *caches])
+
+
 @pytest.fixture
 def unchecked(device, monkeypatch):
     """A device that checks no index. The CPU is made to skip slots and clamp lengths as a GPU."""
@@ -211,6 +222,7 @@ def unchecked(device, monkeypatch):
 
     if device == "cpu":
         monkeypatch.setattr(_kvcache, "_check_range", lambda *_: None)
+        monkeypatch.setattr(_kvcache, "_is_a_step", lambda *_, **__: False)
         monkeypatch.setattr(_kvcache, "write_kv", write_kv)
         monkeypatch.setattr(_kvcache, "attention", attention)
     return device

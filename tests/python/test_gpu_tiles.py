@@ -10,6 +10,8 @@ import dataclasses
 import pytest
 import torch
 from conformance import machine
+from conformance.compare import assert_matches
+from conformance.forests import Branch, lengths, planted, shared_columns, spare_block
 from conformance.harness import Backend
 from conformance.problems import normal
 from conformance.steps import EXTRAS, LATENT_SIZE, paged
@@ -165,6 +167,27 @@ def test_each_kind_of_schedule(way, backend, q_lens, k_lens):
     whole = way.name.removesuffix("+split")
     with forced(way.name if way.fits(problem) else whole):  # Short keys cannot be split.
         backend.check(problem)
+        backend.check_prepared(problem)
+
+
+@pytest.mark.parametrize("extra", ["plain", "window", "e4m3"])
+def test_shared_blocks_are_read_through_one_row_of_the_table(way, backend, extra):
+    """So once the plan is prepared, the others' entries for them may lead to NaN."""
+    if way.name.startswith(("plain", "lean")):
+        pytest.skip("this tile follows no schedule")
+    system = ("system", 1536)
+    branches = [Branch((system, (n % 2, 768)), 5 + 7 * n, 1 + n // 10) for n in range(20)]
+    branches += [Branch((("other", 1280),), 90), Branch(own=300)] * 2
+    sequences = way.sequences(backend.device, *zip(*lengths(branches), strict=True))
+    options = {"dtype": torch.float32} if way.on_floats else {}
+    problem = planted(sequences, branches, extra, scale=1 / 8, **options)
+    if not way.fits(problem):
+        pytest.skip("this tile does not take the option")
+    plan, want = backend.prepared(problem), backend.expected(problem)
+    if extra != "window":
+        for members, columns in shared_columns(branches, 16).values():
+            problem.options["block_table"][members[1:], columns] = spare_block(problem)
+    assert_matches(backend.run_plan(plan, problem), want)
 
 
 def with_mask(way, sequences):
@@ -184,6 +207,7 @@ def test_an_option_is_applied_or_refused(way, backend, option):
     problem = OPTIONS[option](way, way.sequences("cuda"))
     if way.fits(problem):
         backend.check(problem)
+        backend.check_prepared(problem)
     else:
         with pytest.raises(regard.Unsupported):
             regard.attention(*problem.arrays, backend=way.backend, **problem.options)

@@ -68,6 +68,16 @@ def test_another_layer_keeps_the_default_order(profile):
     assert "has no layer like this one" in choice.notes[0]
 
 
+def test_a_profile_of_another_release_is_followed_with_one_notice(profile, caplog):
+    profile.write_text(format_1().replace("release ", "release \x1b9"))
+    for _ in range(2):
+        choice = regard.select(CONFIG, "cpu", profile=profile)
+        assert (choice.backend, choice.profile) == ("reference", str(profile))
+    (notice,) = caplog.messages
+    assert "made by Regard ?9" in notice
+    assert notice.endswith("tuning again may help")
+
+
 def test_an_editors_line_ends_and_byte_order_mark_are_read(profile):
     profile.write_text(format_1(), encoding="utf-8-sig", newline="\r\n")
     assert regard.select(CONFIG, "cpu", profile=profile).backend == "reference"
@@ -76,8 +86,10 @@ def test_an_editors_line_ends_and_byte_order_mark_are_read(profile):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("release ", "release 9", "made by Regard 9"),
         ("device ", "device Other ", "made on Other"),
+        ("device ", "device \x1b[2J", "made on ?[2J"),
+        ("backend cpu", "backend cpu \x1b[2J", "made with cpu ?[2J"),
+        ("backend cpu", "backend cpu\nbackend \x1b[2J", "made with ?[2J, which"),
         ("backend cpu", "backend cpu 2.0", "made with cpu 2.0"),
         ("backend cpu", "backend cpu\nbackend gone", "gone, which is not loaded"),
         ("profile 1", "profile 2", "its format is '2'"),

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regard._api import attention, rotary, write_kv
+from regard import _core
+from regard._api import _is_traced, attention, rotary, write_kv
 from regard.flash_attn._arguments import (
     DENSE,
     PAGED,
@@ -81,14 +82,23 @@ def flash_attn_with_kvcache(
         check_indices("cache_leftpad", cache_leftpad, (batch,), q)
         _check_range("cache_leftpad", cache_leftpad, ends, "cache_seqlens")
 
+    advances = causal or tuple(window_size) != (-1, -1)
+    is_step = cache_leftpad is None and _is_a_step(q, k, rotary_cos, capacity, advances=advances)
+    if is_step and k is not None and v is not None:
+        if table is None:
+            k_cache, v_cache = k_cache[:batch], v_cache[:batch]
+        options.update(block_table=table, seq_lens=torch.empty_like(ends))
+        tables = rotary_cos, rotary_sin, rotary_interleaved and rotary_cos is not None
+        result = _core.step(q, k_cache, v_cache, k, v, *tables, ends, options)
+        return (result[0], heads_first(result[1])) if return_softmax_lse else result
+
     if k is not None and v is not None:
         positions = ends[:, None] + torch.arange(added, device=q.device)
         if rotary_cos is not None and rotary_sin is not None:
             steps = torch.arange(q.shape[1], device=q.device)
-            advances = causal or tuple(window_size) != (-1, -1)
-            tables = rotary_cos, rotary_sin, rotary_interleaved, capacity
-            q = _rotate(q, ends[:, None] + steps * int(advances), *tables)
-            k = _rotate(k, positions, *tables)
+            turning = rotary_cos, rotary_sin, rotary_interleaved, capacity
+            q = _rotate(q, ends[:, None] + steps * int(advances), *turning)
+            k = _rotate(k, positions, *turning)
         slots = _slots(positions, table, k_cache, capacity)
         write_kv(k.flatten(0, 1), v.flatten(0, 1), k_cache, v_cache, slots.flatten())
         ends = ends + added
@@ -105,6 +115,20 @@ def flash_attn_with_kvcache(
         options.update(seq_lens=None if cache_seqlens is None else ends)
     result = attention(q, k_cache, v_cache, **options)
     return (result[0], heads_first(result[1])) if return_softmax_lse else result
+
+
+def _is_a_step(
+    q: Tensor, k: Tensor | None, cos: Tensor | None, capacity: int, *, advances: bool
+) -> bool:
+    """Whether each query brings one key and turns as that key does, by tables that cover the cache.
+
+    Tracing sees only operators, so it takes the separate ones.
+    """
+    if _is_traced(q) or k is None or q.numel() == 0:
+        return False
+    if (k.shape[1], k.dtype) != (q.shape[1], q.dtype):
+        return False
+    return cos is None or (cos.shape[0] >= capacity and (advances or q.shape[1] == 1))
 
 
 def _check_range(name: str, values: Tensor, most: int | Tensor, limit: str) -> None:

@@ -85,7 +85,8 @@ class CpuPlan final : public Plan {
   void launch(const Tensors& tensors, const Execution& execution) const override {
     // The option arrays may have changed since planning.
     if (const auto why = beyond_float32(request())) fail(*why, "; plan again");
-    const Call call{request().config, request().batch, tensors};
+    FirstFailure failure;
+    const Call call{request().config, request().batch, tensors, failure};
     Arena arena(execution.workspace);
     Schedule schedule(request(), arena);
     std::byte* const memory = take_thread_memory(arena);
@@ -96,23 +97,30 @@ class CpuPlan final : public Plan {
     const int threads = schedule.divide(available);
     for (Wave wave = schedule.next_wave(); wave.tasks != 0; wave = schedule.next_wave()) {
       std::atomic<std::int64_t> taken = 0;
+      std::atomic<int> working = 0;
 #pragma omp parallel num_threads(threads) if (wave.tasks > 1)
       {
         const int thread = omp_get_thread_num();
         const int team = omp_get_num_threads();
         Arena own(memory + thread * thread_bytes_);
         const Scratch scratch(request(), own);
-        for (std::int64_t index = thread; index < wave.tasks; index = team + taken++) {
+        ++working;
+        for (std::int64_t index = thread; index < wave.tasks && !failure.should_stop();
+             index = team + taken++) {
           isa_.kernels->attend(call, schedule.task(wave, index), scratch);
         }
+        --working;
+        failure.watch(working);
         if (wave.has_parts) merge_parts(call, wave);
       }
+      failure.rethrow();
     }
   }
 
   /// Called by every thread of a team.
   void merge_parts(const Call& call, const Wave& wave) const {
 #pragma omp barrier
+    if (call.failure.failed()) return;
     for (const Division& division : wave.divisions) {
       const Sequence& sequence = division.sequence;
       if (sequence.parts == 1) continue;

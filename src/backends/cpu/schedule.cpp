@@ -4,6 +4,8 @@
 #include <cmath>
 #include <memory>
 
+#include "core/scalar.hpp"
+
 namespace regard::cpu {
 namespace {
 
@@ -68,14 +70,30 @@ Schedule::Schedule(const Request& request, Arena& arena)
     : request_(request),
       partial_rows_(partial_rows(request)),
       divisions_(arena.take<Division>(request.batch.size)),
+      prefixes_(arena.take<Range>(request.batch.prefix_ranges.elements() / 2)),
       partials_{arena.take<float>(partial_rows_ * pitch_of(request.config.value_size)),
                 pitch_of(request.config.value_size)} {}
+
+/// A range that lies inside another adds nothing, and is left out.
+std::span<const Range> Schedule::sort_prefixes(int64_t index) const {
+  const TensorView& given = request_.batch.prefix_ranges;
+  if (!given) return {};
+  const std::span ranges(prefixes_ + index * given.shape[1], given.shape[1]);
+  for (int64_t n = 0; n < given.shape[1]; ++n)
+    ranges[n] = {index_at(given, index, n, 0), index_at(given, index, n, 1)};
+  std::ranges::sort(ranges, {}, &Range::begin);
+  std::size_t kept = 0;
+  for (const Range range : ranges) {
+    if (!range.empty() && (kept == 0 || range.end > ranges[kept - 1].end)) ranges[kept++] = range;
+  }
+  return ranges.first(kept);
+}
 
 Division Schedule::split_keys(int64_t index) const {
   const Batch& batch = request_.batch;
   const int kv_heads = request_.config.num_kv_heads;
   const int group = request_.config.num_heads / kv_heads;
-  Sequence sequence{index, batch.queries.span(index), batch.keys.span(index)};
+  Sequence sequence{index, batch.queries.span(index), batch.keys.span(index), sort_prefixes(index)};
   sequence.rows = sequence.queries.length * group;
   const int64_t strip_rows = batch.indices ? group : sequence.rows;
   sequence.streamed = strip_rows <= kStreamedRows;

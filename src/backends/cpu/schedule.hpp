@@ -49,12 +49,14 @@ class Schedule {
   Task task(const Wave& wave, std::int64_t index) const;
 
  private:
+  std::span<const Range> sort_prefixes(std::int64_t index) const;
   Division split_keys(std::int64_t index) const;
   void deal_rows(Division& division, double task_cost) const;
 
   const Request& request_;
   std::int64_t partial_rows_;
   Division* divisions_;
+  Range* prefixes_;
   Sums partials_;
   std::span<Division> waiting_{};
 };

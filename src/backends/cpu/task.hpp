@@ -9,8 +9,10 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "core/integers.hpp"
+#include "core/parallel.hpp"
 #include "regard/request.hpp"
 
 namespace regard::cpu {
@@ -71,6 +73,7 @@ struct Call {
   const Config& config;
   const Batch& batch;
   const Tensors& tensors;
+  FirstFailure& failure;
 
   int group() const { return config.num_heads / config.num_kv_heads; }
 };
@@ -79,7 +82,8 @@ struct Sequence {
   std::int64_t index = 0;
   Span queries{};
   Span keys{};
-  std::int64_t rows = 0;  // For each KV head.
+  std::span<const Range> prefixes{};  // Its `prefix_ranges`: both of their ends rise.
+  std::int64_t rows = 0;              // For each KV head.
   bool streamed = false;
   int parts = 1;    // Into which its slots are split.
   Sums partials{};  // [KV head][row][part], if it is split.

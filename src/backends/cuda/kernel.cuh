@@ -69,9 +69,14 @@ __global__ void __launch_bounds__(Cores::kShape.threads(), Cores::kShape.blocks_
   auto& [tiles, source] = *static_cast<SharedStorage<Cores>*>(__cvta_shared_to_generic(base));
   constexpr int kWarps = Cores::kShape.warps;
   // Found anew at each use, to save a register.
-  const auto warp = [] { return kWarps == 1 ? 0 : warp_uniform(threadIdx.x / kWarpSize); };
+  const auto warp = [] {
+    if constexpr (kWarps == 1) return 0;
+    if constexpr (!Cores::kTile.scheduled) return warp_uniform(threadIdx.x / kWarpSize);
+    // Dividing last keeps ptxas from holding the quotient, for which these have no room.
+    return static_cast<int>(static_cast<unsigned>(warp_uniform(threadIdx.x)) / kWarpSize);
+  };
 
-  job.batch.prefetch();
+  job.prefetch<Cores::kTile>();
   wait_for_earlier_grids();
   admit_later_grids();
   write_padding<Cores::kShape.kind != Kind::floats>(job, blockIdx.x * kWarps + warp(),

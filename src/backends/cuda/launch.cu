@@ -28,7 +28,10 @@ Passes make_passes(const Request& request, const DeviceInfo& device, const Candi
   check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_sm, kernel.function, kernel.threads,
                                                            kernel.shared_bytes),
              "cudaOccupancyMaxActiveBlocksPerMultiprocessor");
-  return {request, candidate, {kernel, std::max(per_sm, 1) * device.cores, can_overlap(kernel)}};
+  return {request,
+          candidate,
+          menu().costs,
+          {kernel, std::max(per_sm, 1) * device.cores, can_overlap(kernel)}};
 }
 
 class CudaPlan final : public Plan {
@@ -39,17 +42,26 @@ class CudaPlan final : public Plan {
         unaligned_(candidate.variant == &floats() ? planned_
                                                   : make_passes(request, device, {&floats()})) {}
 
+  std::size_t schedule_bytes() const override { return planned_.schedule_bytes(); }
   std::size_t workspace_bytes() const override { return planned_.workspace_bytes(); }
-  std::string describe() const override { return planned_.describe(); }
+  std::size_t least_workspace_bytes() const override {
+    return planned_.workspace_bytes(prepared());
+  }
+  std::string describe() const override { return planned_.describe(prepared()); }
 
  private:
+  void make_schedule(void* memory, Stream stream) const override {
+    planned_.prepare(memory, stream);
+  }
+
   static const Variant& floats() { return menu().variants.back(); }
 
   void launch(const Tensors& tensors, const Execution& execution) const override {
-    const Passes& passes = first_unaligned(tensors) ? unaligned_ : planned_;
+    const bool as_planned = &planned_.variant() == &floats() || !first_unaligned(tensors);
+    const Passes& passes = as_planned ? planned_ : unaligned_;
     const CurrentDevice current(passes.context());
     Job job = passes.job();
-    passes.begin(request(), tensors, execution, job);
+    passes.begin(request(), tensors, execution, as_planned ? schedule() : nullptr, job);
     passes.attend(job, execution);
   }
 

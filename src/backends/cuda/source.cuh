@@ -31,6 +31,7 @@ template <Tile kTile>
 class WorkSource {
  public:
   __device__ void start(const Job& job) {
+    if (job.prepared<kTile>()) return keep({}, blockIdx.x);
     const auto planner = Planner::start(Splitter<kTile>::of(job));
     if (job.partials.cuts != nullptr && blockIdx.x == job.blocks - 1) planner.record(job);
     keep(planner, blockIdx.x);
@@ -41,7 +42,8 @@ class WorkSource {
     if (!first) tickets.draw();
     Planner planner{common_, own_[lane_index_here()]};
     const std::uint32_t ticket = tickets.ticket();
-    const Item<kTile> item = planner.find(job, ticket);
+    const Item<kTile> item = job.prepared<kTile>() ? PreparedPlanner<kTile>(job).find(job, ticket)
+                                                   : planner.find(job, ticket);
     keep(planner, ticket);
     if (!item) tickets.leave(job.blocks);
     if (lane_index_here() != 0) return;

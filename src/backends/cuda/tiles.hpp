@@ -9,7 +9,7 @@
 namespace regard::cuda {
 
 enum class Kind : std::uint8_t {
-  lean,     // On tensor cores, and faster for having no score options and no fp8.
+  lean,     // On tensor cores, and faster for having no score options, fp8 or schedule.
   general,  // On tensor cores, with every option.
   floats,   // On the ordinary arithmetic units: for float32, SM 7.5 and odd layouts.
 };
@@ -44,6 +44,7 @@ struct TileShape {
             .row_step = warp_rows(),
             .blocks_per_sm = blocks_per_sm,
             .slices_values = true,
+            .scheduled = kind != Kind::lean,
             .shortest_run = warps == 1 ? 64 : 128,
             .slack_eighths =
                 blocks_per_sm >= 8 ? 20 : 9};  // Half of those blocks keep the memory busy.

@@ -63,7 +63,8 @@ __device__ inline void prefetch_table(const Params& params) {
 
 /// `warp` counts within the producer's warpgroup.
 template <class Element, TileShape kShape>
-__device__ __forceinline__ void produce(const Params& params, SharedStorage<kShape>& shared, int warp) {
+__device__ __forceinline__ void produce(const Params& params, SharedStorage<kShape>& shared,
+                                        int warp) {
   if constexpr (kShape.plain()) {
     if (warp == 0) Producer<kShape>(params, shared).run();
   } else if (warp == 0) {
@@ -76,7 +77,8 @@ __device__ __forceinline__ void produce(const Params& params, SharedStorage<kSha
 }
 
 template <class Element, TileShape kShape>
-__device__ __forceinline__ void consume(const Params& params, SharedStorage<kShape>& shared, int warp) {
+__device__ __forceinline__ void consume(const Params& params, SharedStorage<kShape>& shared,
+                                        int warp) {
   if constexpr (kShape.plain()) {
     run_plain_loop<Element, kShape>(params, shared, warp);
   } else if constexpr (kShape.latent()) {
@@ -107,7 +109,7 @@ __global__ void __maxnreg__(registers_at_launch(kShapes[kIndex]))
     shared.init(params);
     fence_async_proxy();
   }
-  params.batch.prefetch();
+  params.prefetch<kTileOf<kShape>>();
   if constexpr (!kShape.plain()) prefetch_table(params);
   if (paired) {
     cluster_sync();

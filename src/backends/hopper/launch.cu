@@ -110,7 +110,7 @@ class HopperPlan final : public Plan {
  public:
   HopperPlan(const Request& request, const DeviceInfo& device, const Candidate& candidate)
       : Plan(request),
-        passes_(request, candidate, load(request, device, *candidate.variant)),
+        passes_(request, candidate, menu().costs, load(request, device, *candidate.variant)),
         params_{passes_.job()},
         shape_(kShapes.at(candidate.variant->kernel)),
         strides_(row_strides(request.tensors)) {
@@ -127,17 +127,24 @@ class HopperPlan final : public Plan {
     params_.maps = make_maps(params_, strides_, shape_);
   }
 
+  std::size_t schedule_bytes() const override { return passes_.schedule_bytes(); }
   std::size_t workspace_bytes() const override { return passes_.workspace_bytes(); }
-  std::string describe() const override { return passes_.describe(); }
+  std::size_t least_workspace_bytes() const override { return passes_.workspace_bytes(prepared()); }
+  std::string describe() const override { return passes_.describe(prepared()); }
 
  private:
+  void make_schedule(void* memory, Stream stream) const override {
+    passes_.prepare(memory, stream);
+  }
+
   void launch(const Tensors& tensors, const Execution& execution) const override {
     const CurrentDevice current(passes_.context());
     Params params = params_;
     if (const RowStrides strides = row_strides(tensors); strides != strides_)
       params.maps = make_maps(params, strides, shape_);
-    passes_.begin(request(), tensors, execution, params);
-    if (shape_.thin() || shape_.latent()) {
+    passes_.begin(request(), tensors, execution, schedule(), params);
+    // A prepared block knows its first keys at once, and an early fetch only competes with them.
+    if ((shape_.thin() || shape_.latent()) && schedule() == nullptr) {
       params.warming =
           plan_warming(request().batch, params, shape_, params.blocks * shape_.warpgroups * 4);
     }

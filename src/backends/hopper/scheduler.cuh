@@ -21,12 +21,7 @@ class Scheduler {
     if constexpr (kShape.thin()) {
       run_thin();
     } else if (TeamOf<kShape>(params_).rank() == 0) {
-      const auto splitter = read_batch();
-      serve_queues(params_, splitter,
-                   [this](auto& planner, auto& tickets) { serve(planner, tickets); });
-      announce_end();
-      if (params_.partials.cuts != nullptr && blockIdx.x == 0)
-        Planner::start(splitter).record(params_);
+      run_wide();
     }
     TicketQueue(params_.counter).leave();
     copy_async_wait_all();
@@ -34,17 +29,41 @@ class Scheduler {
 
  private:
   using Planner = BatchPlanner<kTileOf<kShape>>;
+  using Prepared = PreparedPlanner<kTileOf<kShape>>;
 
   __device__ auto read_batch() {
     params_.batch.warm(0, shared_address(&shared_.discarded));
     return Splitter<kTileOf<kShape>>::of(params_);
   }
 
+  __device__ void run_wide() {
+    if (params_.prepared<kTileOf<kShape>>()) {
+      serve_wide(Prepared(params_).mixed(),
+                 [this](Intake queue) { return Prepared(params_, queue); });
+      return;
+    }
+    const auto splitter = read_batch();
+    serve_wide(splitter.mixed, [&](Intake queue) { return Planner::start(splitter, queue); });
+    if (params_.partials.cuts != nullptr && blockIdx.x == 0)
+      Planner::start(splitter).record(params_);
+  }
+
+  template <class PlannerFor>
+  __device__ void serve_wide(bool mixed, PlannerFor planner_for) {
+    serve_queues<kTileOf<kShape>>(params_, mixed, [&](Intake queue, TicketQueue& tickets) {
+      auto planner = planner_for(queue);
+      serve(planner, tickets);
+    });
+    announce_end();
+  }
+
   /// To join its own results, the grid draws even its first tickets, and settles them at the end.
   __device__ void run_thin() {
     TicketQueue tickets(params_.counter, blockIdx.x, params_.joins ? 0 : gridDim.x);
     if (params_.joins) tickets.draw();
-    if (params_.fixed_splits != 0) {
+    if (params_.prepared<kTileOf<kShape>>()) {
+      serve_thin(Prepared(params_), tickets);
+    } else if (params_.fixed_splits != 0) {
       serve_thin(FixedPlanner<kTileOf<kShape>>(params_), tickets);
     } else {
       serve_thin(Planner::start(read_batch()), tickets);

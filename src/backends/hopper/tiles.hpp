@@ -60,7 +60,8 @@ struct TileShape {
             .packed = !plain(),
             .kv_heads = kv_heads,
             .can_pair = !plain() && !thin(),
-            .joins = thin()};
+            .joins = thin(),
+            .scheduled = !plain()};
   }
 
   constexpr int stored_rows() const { return (latent() ? 1 : warpgroups) * kRowsPerWarpgroup; }

@@ -46,6 +46,7 @@ class Attention {
         for (std::int64_t i = 0; i < queries.length; ++i) {
           const Query query{sequence, head, queries.start + i, i, keys.length - queries.length + i,
                             keys};
+          if (failure.should_stop()) continue;
           failure.attempt([&] { write(sequence, query.token, head, attend(query)); });
         }
       }

@@ -67,8 +67,8 @@ __device__ void finish_rows(const Problem& problem, const Work& work, int first_
     const int lane_channel = first_channel + lane_column(lane);
     for_each_half([&](int half) {
       if (!real(half)) return;
-      const std::int64_t row =
-          work.cut.row(rows[half].query, rows[half].head, problem.heads) + work.split;
+      const std::int64_t row = work.partial_row<kTile>(problem, rows[half]);
+      if (kTile.scheduled && row >= partials.rows) return;
       if (reports) partials.sums[row] = sums[half];
       float* to = partials.out + row * partials.pitch + lane_channel;
 #pragma unroll

@@ -27,10 +27,10 @@ struct Pages {
   Divisor block_size;
   std::uint32_t blocks;
 
-  static Pages of(const Request& request) {
-    const std::int64_t blocks = request.batch.block_table ? request.tensors.k.shape[0] : 1;
-    return {Array::of(request.batch.block_table),
-            Divisor::of(request.config.block_size.value_or(1)), static_cast<std::uint32_t>(blocks)};
+  static Pages of(const Batch& batch, const TensorView& k) {
+    if (!batch.block_table) return {{}, Divisor::of(1), 1};
+    return {Array::of(batch.block_table), Divisor::of(static_cast<int>(k.shape[1])),
+            static_cast<std::uint32_t>(k.shape[0])};
   }
 
   /// Where a sequence's keys or values would begin if they were in block 0.

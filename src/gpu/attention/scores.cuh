@@ -24,12 +24,12 @@ class ScoreRules {
     changed_ = scaling.changes;
     if constexpr (has(Feature::kv_scale)) changed_ = __any_sync(kWholeWarp, changed_);
     const KeyRange clear =
-        problem.lists_keys<kTile>()
+        work.sees_whole_run<kTile>(problem)
             ? work.run
             : problem.visibility.band.seen_by_all(
                   work.position<kTile>(problem, first_row),
                   work.position<kTile>(problem, first_row + kRows - 1), work.keys.length);
-    clear_ = {warp_uniform(clear.begin), warp_uniform(clear.end)};
+    clear_ = {warp_uniform(clear.begin), warp_uniform(within_run(clear.end))};
   }
 
   /// What is left for the softmax to apply.
@@ -58,6 +58,11 @@ class ScoreRules {
 
  private:
   static constexpr bool has(Feature feature) { return kTile.support.has(feature); }
+
+  /// A run can end inside a key tile, where a shared one begins.
+  __device__ int within_run(int end) const {
+    return kTile.scheduled ? min(end, work_.run.end) : end;
+  }
 
   __device__ bool all_see(int first_key) const {
     return first_key >= clear_.begin && first_key + kTile.keys <= clear_.end;
@@ -161,10 +166,10 @@ class ScoreRules {
     for_each_half([&](int half) {
       const int position = work_.position<kTile>(problem_, first_row + lane_row(half, lane));
       const KeyRange keys =
-          problem_.lists_keys<kTile>()
+          work_.sees_whole_run<kTile>(problem_)
               ? clear_
               : problem_.seen_by_any<kTile>(work_.sequence, position, position, work_.keys.length);
-      seen[half] = {keys.begin - lane_key, max(keys.end, 0) - lane_key};
+      seen[half] = {keys.begin - lane_key, max(within_run(keys.end), 0) - lane_key};
     });
     // Most edge tiles have one edge, and each comparison costs as much as scaling the score.
     if (first_key < clear_.begin) {

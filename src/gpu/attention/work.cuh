@@ -38,11 +38,41 @@ struct Work {
     return {query, head + place - query * problem.rows_per_token.value};
   }
 
+  /// Its rows come from several sequences, and `queries` counts among the `Sharer`s.
+  template <Tile kTile>
+  __device__ bool shared() const {
+    return kTile.scheduled && cut.shared();
+  }
+
+  /// Each row sees every key of the run, whatever its position.
+  template <Tile kTile>
+  __device__ bool sees_whole_run(const Problem& problem) const {
+    return problem.lists_keys<kTile>() || shared<kTile>();
+  }
+
   /// Where a row lies in `q` or `out`; null if it is not real.
   template <Tile kTile>
   __device__ std::byte* address(const Problem& problem, const Array& array, int index) const {
     const Row place = row<kTile>(problem, index);
-    return index < rows ? array.at(sequence, queries.start + place.query, place.head) : nullptr;
+    unsigned owner = sequence;
+    unsigned token = queries.start + place.query;
+    if (shared<kTile>()) {
+      const Sharer sharer = problem.partials.sharers[token];
+      owner = min(static_cast<unsigned>(sharer.sequence), problem.batch.size - 1U);
+      token = min(static_cast<unsigned>(sharer.token), problem.batch.queries.tokens - 1U);
+    }
+    return index < rows ? array.at(static_cast<int>(owner), static_cast<int>(token), place.head)
+                        : nullptr;
+  }
+
+  /// Among the partial results. Only a schedule that is garbage can put it past their end.
+  template <Tile kTile>
+  __device__ std::uint32_t partial_row(const Problem& problem, Row row) const {
+    const std::int64_t first =
+        shared<kTile>()
+            ? problem.partials.sharers[queries.start + row.query].cut.row(0, row.head, 0)
+            : cut.row(row.query, row.head, problem.heads);
+    return static_cast<std::uint32_t>(first + split);
   }
 
   template <Tile kTile>

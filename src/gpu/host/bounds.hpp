@@ -10,6 +10,9 @@
 
 namespace regard::gpu {
 
+/// Tickets, and a sequence's rows, are counted in 32 bits.
+inline constexpr std::int64_t kMostItems = 1 << 30;
+
 /// With the padding.
 inline std::int64_t query_tokens(const Request& request) {
   return request.tensors.q.shape[0] * request.tensors.q.shape[1];
@@ -66,22 +69,56 @@ inline int fixed_splits(const Request& request, const Tile& tile, std::int64_t s
   return splits == 1 && batch.size * parts <= blocks ? 1 : 0;
 }
 
-/// The rows of partial results that a plan sets aside.
+/// The rows of partial results that a plan sets aside, with `sharing_rows` if it is prepared.
 inline std::int64_t partial_rows(const Request& request, const Tile& tile, std::int64_t splits,
-                                 int blocks) {
-  if (splits == 1) return 0;
+                                 int blocks, std::int64_t sharing = 0) {
+  if (splits == 1) return sharing;
   const Config& config = request.config;
   const std::int64_t tokens = query_tokens(request);
   if (config.batch_invariant)
     return std::min(tokens, request.batch.size * kInvariantQueries) * config.num_heads * splits;
-  const std::int64_t mean_rows =
-      divide_up(tokens, request.batch.size) * rows_per_token(config, tile);
+  const std::int64_t queries = sharing != 0 ? tokens : divide_up(tokens, request.batch.size);
+  const std::int64_t mean_rows = queries * rows_per_token(config, tile);
   const std::int64_t per_block =
       tile.kv_heads * std::min<std::int64_t>(mean_rows * (kPartialRowsPerBlock / kFewestRows),
                                              std::max(kPartialRowsPerBlock, tile.rows));
   const std::int64_t all = per_block * divide_up(blocks, value_slices(config, tile));
   // Rounding up can at most double a sequence's number of runs.
-  return std::min(tokens * config.num_heads * std::min(splits, all), 2 * all);
+  return sharing + std::min(tokens * config.num_heads * std::min(splits, all), 2 * all);
+}
+
+/// Whether a schedule that is made ahead would be followed. Lists of keys are made at each run, so
+/// a stale one could lead to a list that was never written.
+inline bool follows_schedules(const Request& request, const Tile& tile) {
+  return tile.scheduled && !request.config.use_sparse && query_tokens(request) != 0 &&
+         request.batch.size != 0 && request.batch.size <= kMostPreparedSequences;
+}
+
+/// Whether its sequences may be few enough rows for their real lengths to decide on splitting.
+inline bool may_be_decoding(const Request& request) {
+  constexpr std::int64_t kMostQueries = 16;
+  return query_tokens(request) <= kMostQueries * request.batch.size;
+}
+
+/// The rows of partial results that a prepared plan adds for shared runs; 0 if it shares none.
+/// Scores that depend on a query's place cannot be shared, and a full tile gains nothing by it.
+inline std::int64_t sharing_rows(const Request& request, const Tile& tile, int team_rows) {
+  constexpr std::int64_t kAmpleBytes = 32 << 20;
+  constexpr std::int64_t kMostRows = 1 << 24;
+  const auto& [config, batch, tensors, validate] = request;
+  const std::int64_t queries = team_rows / 2 / rows_per_token(config, tile);
+  if (!batch.block_table || config.batch_invariant || batch.alibi_slopes || batch.mask ||
+      batch.prefix_ranges || (batch.size - 1) * batch.keys.max_length < kFewestSpared) {
+    return 0;
+  }
+  const std::int64_t level =
+      std::min(query_tokens(request), batch.size * queries) * config.num_heads;
+  const std::int64_t own = batch.window.left == Window::kUnbounded ? 1 : 2;
+  // A large step has room for one level of its decoding sequences, and a small one for all.
+  const std::int64_t least =
+      (own + 1) * (may_be_decoding(request) ? level : batch.size * config.num_heads);
+  const std::int64_t ample = kAmpleBytes / (config.value_size * static_cast<int>(sizeof(float)));
+  return std::min({(own + kShareLevels) * level, std::max(least, ample), kMostRows});
 }
 
 }  // namespace regard::gpu

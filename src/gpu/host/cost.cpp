@@ -53,15 +53,13 @@ Tiled tiled(const Request& request, const Lengths& lengths, const Variant& varia
 
   const int both = config.head_size + config.value_size;
   const double row_bytes = config.num_heads * both * static_cast<double>(size_of(config.dtype));
-  const double key_bytes = config.num_kv_heads * (config.use_mla ? config.head_size : both) *
-                           static_cast<double>(size_of(config.kv_cache_dtype));
   const double steps = tiles_over(rows, tile.row_step, whole) * tile.row_step;
   return {count * tiles * head_parts(config, tile) * value_slices(config, tile),
           std::min(rows, height),
           std::min(steps / (tiles * height - (height - tile.rows)), 1.0),
           tiles_over(mean, tile.keys, mean == most && (exact || most < all_keys)),
           tiles_over(most, tile.keys, exact || most < all_keys),
-          count * (queries * row_bytes + read * key_bytes * (tiles > 1 ? 1 + reread : 1))};
+          count * (queries * row_bytes + read * key_bytes(config) * (tiles > 1 ? 1 + reread : 1))};
 }
 
 /// As the kernel's `Splitter` will cut them.
@@ -162,10 +160,7 @@ double time_of(const Request& request, const Guess& lengths, const Candidate& ca
   const double pace =
       costs.alone + (1 - costs.alone) * neighbours / std::max(tile.blocks_per_sm - 1, 1);
 
-  const int page = std::gcd(request.config.block_size.value_or(0), tile.keys);
-  const double loads =
-      (candidate.slow_loads ? costs.slow_loads : costs.per_page * tile.keys / page) +
-      costs.misaligned * (6 - std::log2(std::gcd(request.config.head_size, 64)));
+  const double loads = load_cost(request.config, candidate);
   double total = 0;
   double longest = 0;
   double bytes = 0;
@@ -197,6 +192,18 @@ double time_of(const Request& request, const Guess& lengths, const Candidate& ca
 }
 
 }  // namespace
+
+double load_cost(const Config& config, const Candidate& candidate) {
+  const auto& [name, kernel, tile, paired, costs] = *candidate.variant;
+  const int page = std::gcd(config.block_size.value_or(0), tile.keys);
+  return (candidate.slow_loads ? costs.slow_loads : costs.per_page * tile.keys / page) +
+         costs.misaligned * (6 - std::log2(std::gcd(config.head_size, 64)));
+}
+
+double key_bytes(const Config& config) {
+  const int channels = config.head_size + (config.use_mla ? 0 : config.value_size);
+  return config.num_kv_heads * channels * static_cast<double>(size_of(config.kv_cache_dtype));
+}
 
 std::vector<Guess> guess_lengths(const Request& request) {
   std::vector<Guess> guesses{guess_from_bounds(request)};

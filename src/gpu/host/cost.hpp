@@ -71,6 +71,12 @@ using Guess = std::vector<Lengths>;  // At a whole batch.
 /// The real ones lie on the device, so this goes by the arrays' shapes and the caller's bounds.
 std::vector<Guess> guess_lengths(const Request& request);
 
+/// What loading adds to each key tile.
+double load_cost(const Config& config, const Candidate& candidate);
+
+/// Of one token's keys and values.
+double key_bytes(const Config& config);
+
 /// The geometric mean over the guesses.
 double estimate(const Request& request, std::span<const Guess> guesses, const Candidate& candidate,
                 const BackendCosts& backend, int multiprocessors);

@@ -59,7 +59,7 @@ Job make_job(const Request& request, const Variant& variant) {
   job.vector_rows = !tile.support.has(Feature::unaligned);
   job.rows_per_token = Divisor::of(rows_per_token(config, tile));
   job.visibility = Visibility::of(request);
-  job.pages = Pages::of(request);
+  job.pages = Pages::of(batch, tensors.k);
   job.sinks = Array::of(batch.sinks);
   job.v_scale = Scale::of(batch.v_scale);
   job.scores = score_options(batch);
@@ -81,43 +81,71 @@ Array rows_of(const TensorView& tensor) {
   return array;
 }
 
-Passes::Passes(const Request& request, const Candidate& candidate, const Grid& grid)
+Passes::Passes(const Request& request, const Candidate& candidate, const BackendCosts& costs,
+               const Grid& grid)
     : candidate_(candidate), grid_(grid), job_(make_job(request, *candidate.variant)) {
-  constexpr std::int64_t kMostItems = 1 << 30;
-  constexpr std::int64_t kMostPartialRows = 1 << 26;  // A warp sums 32 such counts in 32 bits.
   const Tile& tile = candidate.variant->tile;
-  const std::int64_t splits = candidate.split ? most_splits(request, tile) : 1;
+  job_.multiprocessors = grid.resident / tile.blocks_per_sm;
+  unprepared_ = make_spread(request, candidate.split ? most_splits(request, tile) : 1, 0, false);
+  if (follows_schedules(request, tile)) {
+    // Deciding on splits costs a prepared run nothing, so a decoding step always leaves it open.
+    const bool open = candidate.split || may_be_decoding(request);
+    const std::int64_t sharing =
+        open ? sharing_rows(request, tile, tile.rows << (job_.paired ? 1 : 0)) : 0;
+    prepared_ = make_spread(request, open ? most_splits(request, tile) : 1, sharing, true);
+    Job job = job_;
+    place(request, prepared_, nullptr, job);
+    maker_.emplace(request, candidate, costs, job, static_cast<int>(sharing));
+    if (!maker_->fits()) maker_.reset();
+  }
+  for (const auto& [used, kernel] :
+       {std::pair(unprepared_.partial_rows != 0 || prepared_.partial_rows != 0, joining()),
+        std::pair(request.config.use_sparse, listing())}) {
+    if (!used) continue;
+    load_kernel(kernel);
+    passes_overlap_ = can_overlap(kernel);
+  }
+}
+
+Passes::Spread Passes::make_spread(const Request& request, std::int64_t splits,
+                                   std::int64_t sharing, bool prepared) const {
+  constexpr std::int64_t kMostPartialRows = 1 << 26;  // A warp sums 32 such counts in 32 bits.
+  const Tile& tile = variant().tile;
   const std::int64_t items = most_items(request, tile);
   counted(std::max(job_.batch_invariant ? items * splits : items,
                    request.batch.queries.tokens * job_.rows_per_token.value),
           kMostItems, "query tiles");
   const int team = job_.paired ? 2 : 1;
-  job_.blocks =
-      team * static_cast<int>(std::clamp<std::int64_t>(items * splits, 1, grid.resident / team));
-  job_.multiprocessors = grid.resident / tile.blocks_per_sm;
-  job_.fixed_splits = fixed_splits(request, tile, splits, job_.blocks);
-  if (job_.fixed_splits != 1) {
-    job_.partials.rows = counted(partial_rows(request, tile, splits, job_.blocks), kMostPartialRows,
-                                 "partial results");
-  }
-  for (const auto& [used, kernel] : {std::pair(job_.partials.rows != 0, joining()),
-                                     std::pair(request.config.use_sparse, listing())}) {
-    if (!used) continue;
-    load_kernel(kernel);
-    passes_overlap_ = can_overlap(kernel);
+  Spread spread{
+      team * static_cast<int>(std::clamp<std::int64_t>(items * splits, 1, grid_.resident / team))};
+  if (!prepared) spread.fixed_splits = fixed_splits(request, tile, splits, spread.blocks);
+  if (spread.fixed_splits != 1) {
+    const std::int64_t rows = partial_rows(request, tile, splits, spread.blocks, sharing);
+    // Only splitting suffers from too few, unless the result must be invariant.
+    spread.partial_rows =
+        counted(prepared && !job_.batch_invariant ? std::min(rows, kMostPartialRows) : rows,
+                kMostPartialRows, "partial results");
   }
   Job measured = job_;
-  workspace_bytes_ = place(request, nullptr, measured);
+  spread.workspace_bytes = place(request, spread, nullptr, measured);
+  return spread;
 }
 
-std::string Passes::describe() const {
-  return concat("tile ", candidate_.variant->name, ", on ", job_.blocks, " blocks",
-                job_.partials.rows != 0 ? ", keys split as needed" : "");
+std::string Passes::describe(bool prepared) const {
+  return concat("tile ", variant().name, ", on ", spread(prepared).blocks, " blocks",
+                spread(prepared).partial_rows != 0 ? ", keys split as needed" : "");
 }
 
-std::size_t Passes::place(const Request& request, void* memory, Job& job) const {
+void Passes::prepare(void* schedule, Stream stream) const {
+  const CurrentDevice current(context_);
+  if (maker_) maker_->make(schedule, static_cast<cudaStream_t>(stream));
+}
+
+std::size_t Passes::place(const Request& request, const Spread& spread, void* memory, Job& job) {
+  job.blocks = spread.blocks;
+  job.fixed_splits = spread.fixed_splits;
   Workspace workspace(memory);
-  if (const int rows = job_.partials.rows; rows != 0) {
+  if (const int rows = spread.partial_rows; rows != 0) {
     const int pitch = ceil_div(job.value_size, 4) * 4;
     job.partials = {workspace.take<Cut>(job.batch.size), workspace.take<RowSum>(rows),
                     workspace.take<float>(std::int64_t{rows} * pitch), rows, pitch};
@@ -132,16 +160,17 @@ std::size_t Passes::place(const Request& request, void* memory, Job& job) const 
 }
 
 void Passes::begin(const Request& request, const Tensors& tensors, const Execution& execution,
-                   Job& job) const {
+                   void* schedule, Job& job) const {
   const auto stream = static_cast<cudaStream_t>(execution.stream);
   job.q = rows_of(tensors.q);
   job.k = rows_of(tensors.k);
   job.v = rows_of(tensors.v);
   job.out = rows_of(tensors.out);
   job.lse = Array::of(tensors.lse);
+  place(request, spread(schedule != nullptr), execution.workspace, job);
+  if (schedule != nullptr && maker_) maker_->lend(schedule, job);
   if (job.fixed_splits != 1) job.counter = ticket_counter(context_, stream);
-  job.joins = candidate_.variant->tile.joins && job.partials.rows != 0 && job.counter != nullptr;
-  place(request, execution.workspace, job);
+  job.joins = variant().tile.joins && job.partials.rows != 0 && job.counter != nullptr;
   if (!request.batch.indices || job.batch.size == 0) return;
   launch_kernel(listing(),
                 Listing{job.lists, job.batch, job.visibility, Array::of(request.batch.indices)},

@@ -2,10 +2,12 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 
 #include "gpu/host/cost.hpp"
 #include "gpu/host/runtime.hpp"
+#include "gpu/host/schedule_maker.cuh"
 #include "gpu/schedule/job.cuh"
 #include "regard/backend.hpp"
 
@@ -28,31 +30,53 @@ class Passes {
   };
 
   /// In the current context. Throws `Declined` for a batch beyond the kernels' 32-bit counts.
-  Passes(const Request& request, const Candidate& candidate, const Grid& grid);
+  Passes(const Request& request, const Candidate& candidate, const BackendCosts& costs,
+         const Grid& grid);
 
   const Context& context() const { return context_; }
-  std::size_t workspace_bytes() const { return workspace_bytes_; }
-  std::string describe() const;
+  const Variant& variant() const { return *candidate_.variant; }
+  std::size_t schedule_bytes() const { return maker_ ? maker_->bytes() : 0; }
+  std::size_t workspace_bytes(bool prepared) const { return spread(prepared).workspace_bytes; }
+  std::size_t workspace_bytes() const {
+    return std::max(workspace_bytes(false), workspace_bytes(true));
+  }
+  std::string describe(bool prepared) const;
 
-  /// All but what a run's own arrays and stream decide.
+  /// All but what a run's own arrays, stream and schedule decide.
   const Job& job() const { return job_; }
 
-  /// Gives a copy of `job` the rest, and lists its keys.
+  void prepare(void* schedule, Stream stream) const;
+
+  /// Gives a copy of `job` the rest, and lists its keys. `schedule` is null if there is none.
   void begin(const Request& request, const Tensors& tensors, const Execution& execution,
-             Job& job) const;
+             void* schedule, Job& job) const;
 
   /// Launches the kernel, whose `Params` are a `Job` that has begun, and joins its results.
   template <class Params>
   void attend(const Params& params, const Execution& execution) const {
     const auto stream = static_cast<cudaStream_t>(execution.stream);
-    launch_kernel(grid_.kernel, params, {dim3(job_.blocks), stream, grid_.overlap, job_.paired},
+    launch_kernel(grid_.kernel, params, {dim3(params.blocks), stream, grid_.overlap, job_.paired},
                   "launching the attention kernel");
-    if (job_.partials.rows != 0 && !params.joins) join(params, stream);
+    if (params.partials.rows != 0 && !params.joins) join(params, stream);
   }
 
  private:
-  /// Gives `job` its arrays in a workspace, and returns their size.
-  std::size_t place(const Request& request, void* memory, Job& job) const;
+  /// How the work lies over the device.
+  struct Spread {
+    int blocks;
+    int fixed_splits;
+    int partial_rows;
+    std::size_t workspace_bytes;
+  };
+
+  const Spread& spread(bool prepared) const { return prepared && maker_ ? prepared_ : unprepared_; }
+
+  /// For keys that are cut into at most `splits` runs, and `sharing` more partial rows.
+  Spread make_spread(const Request& request, std::int64_t splits, std::int64_t sharing,
+                     bool prepared) const;
+
+  /// Gives `job` a spread and its arrays in a workspace, and returns their size.
+  static std::size_t place(const Request& request, const Spread& spread, void* memory, Job& job);
   void join(const Problem& problem, cudaStream_t stream) const;
 
   Context context_ = Context::current();
@@ -60,7 +84,9 @@ class Passes {
   Grid grid_;
   Job job_;
   bool passes_overlap_ = false;
-  std::size_t workspace_bytes_;
+  Spread unprepared_{};
+  Spread prepared_{};
+  std::optional<ScheduleMaker> maker_;
 };
 
 }  // namespace regard::gpu

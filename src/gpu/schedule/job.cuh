@@ -2,12 +2,14 @@
 #pragma once
 
 #include "gpu/attention/problem.cuh"
+#include "gpu/schedule/schedule.cuh"
 #include "gpu/schedule/tickets.cuh"
 
 namespace regard::gpu {
 
 struct Job : Problem {
   TicketCounter* counter;
+  Schedule schedule;
   int blocks;  // Unlike `gridDim.x`, ptxas reads this again rather than spill it.
   unsigned multiprocessors;
   int head_parts;     // Items side by side over the heads.
@@ -17,6 +19,22 @@ struct Job : Problem {
   bool paired;        // The two blocks of a cluster work on one tile of twice the rows.
   bool joins;         // The kernel joins its own partial results.
   bool batch_invariant;
+
+  template <Tile kTile>
+  __device__ bool prepared() const {
+    return kTile.scheduled && schedule.summary != nullptr;
+  }
+
+  /// Called by every thread, before the kernel ahead has finished, for what a block reads first.
+  template <Tile kTile>
+  __device__ void prefetch() const {
+    if (!prepared<kTile>()) return batch.prefetch();
+    if (threadIdx.x != 0) return;
+    prefetch_to_l2(schedule.summary);
+    // The slots are fewer than the tickets, so this covers those of several waves.
+    prefetch_to_l2(schedule.slots + min(2 * blockIdx.x, schedule.most_slots - 1U));
+    batch.queries.prefetch(batch.size - 1);
+  }
 };
 
 /// The block's place among those that share items.

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "gpu/schedule/splitting.cuh"
+#include "gpu/schedule/item.cuh"
 
 namespace regard::gpu {
 
@@ -58,7 +58,8 @@ struct BatchPlanner {
     item.spans = {{theirs(queries.start), theirs(queries.length)},
                   {theirs(keys.start), theirs(keys.length)}};
     item.cut = splits_any() ? Cut{theirs(own.cut.splits), theirs(own.cut.first_row)} : Cut{1, 0};
-    order(job, ticket - theirs(own.first_ticket), item);
+    item.stretch = all_keys(item.cut);
+    item.take(job, ticket - theirs(own.first_ticket));
     return item;
   }
 
@@ -113,26 +114,6 @@ struct BatchPlanner {
     }
     return ahead;
   }
-
-  /// Under a causal mask a sequence's last rows have the most keys, so they come first. A prompt's
-  /// last few parts also go abreast, tile by tile, so that their long tiles all start early. Two
-  /// waves of them are enough to end evenly, and their keys still fit L2.
-  __device__ static void order(const Job& job, std::uint32_t index, Item<kTile>& item) {
-    const std::uint32_t tiles = item.spans.tiles(job);
-    std::uint32_t part = index / tiles;
-    std::uint32_t place = index % tiles;
-    if (kTile.packed && kTile.rows > kThinRows && job.visibility.band.right == 0 &&
-        item.spans.keys.length / 2 <= item.spans.queries.length) {
-      const std::uint32_t abreast = min(ceil_div(2 * Team<kTile>(job).count(), tiles), job.parts);
-      const std::uint32_t first = job.parts * item.cut.splits - abreast;
-      if (part >= first) {
-        place = (index - first * tiles) / abreast;
-        part = first + (index - first * tiles) % abreast;
-      }
-    }
-    item.part = static_cast<int>(part);
-    item.tile = static_cast<int>(tiles - 1 - place);
-  }
 };
 
 /// For a job with `fixed_splits`: its sequences each fit one tile, and it is not split or has only
@@ -159,7 +140,7 @@ class FixedPlanner {
       spans_ = Sequence<kTile>::read(job, sequence);
     }
     const Cut cut{spans_.queries.length == 0 ? 0 : splits_, 0};
-    return {sequence, 0, static_cast<int>(ticket - sequence * parts), spans_, cut};
+    return {sequence, 0, static_cast<int>(ticket - sequence * parts), spans_, cut, all_keys(cut)};
   }
 
   __device__ void record(const Job& job) const {
@@ -172,22 +153,69 @@ class FixedPlanner {
   int splits_ = 1;
 };
 
-/// Calls `serve(planner, tickets)` for each queue that a team takes part in. In a mixed batch, half
-/// of the blocks begin on the wide sequences and half on the thin ones, so that the tensor cores
-/// and the memory are busy at once. Each then helps the other half.
+/// For a prepared plan: a ticket is one read away from its item.
+template <Tile kTile>
+class PreparedPlanner {
+ public:
+  __device__ explicit PreparedPlanner(const Job& job, Intake queue = kAll)
+      : summary_(*job.schedule.summary), queue_(queue) {}
+
+  __device__ bool splits_any() const { return summary_.splits_any != 0; }
+  __device__ bool mixed() const {
+    return summary_.wide_slots != 0 && summary_.wide_slots != summary_.slots;
+  }
+
+  __device__ Item<kTile> find(const Job& job, std::uint32_t ticket) const {
+    const std::uint32_t parts = job.parts;
+    const std::uint32_t most = job.schedule.most_slots;
+    const std::uint32_t index = ticket / parts + (queue_ == kThin ? summary_.wide_slots : 0);
+    const std::uint32_t end = queue_ == kWide ? summary_.wide_slots : summary_.slots;
+    const Slot slot = job.schedule.slots[min(index, most - 1)];
+    Item<kTile> item{slot.sequence, 0, 0, {slot.queries, slot.keys}, slot.cut, slot.stretch, true};
+    if (index >= min(end, most) || !sound(job, slot, item.spans.tiles(job))) return {};
+    if (item.cut.shared()) item.cut = Cut::shared_run();
+    item.take(job, slot.nth * parts + ticket % parts);
+    return item;
+  }
+
+  /// `prepare` has written down the cuts.
+  __device__ void record(const Job& /*job*/) const {}
+
+ private:
+  /// Whether following it keeps every access in bounds.
+  __device__ static bool sound(const Job& job, const Slot& slot, std::uint32_t tiles) {
+    const auto below = [](std::uint32_t value, std::uint32_t end) { return value < end; };
+    const auto fits = [&](Span span, int tokens) {
+      return below(span.start, tokens + 1) && below(span.length, tokens - span.start + 1);
+    };
+    return below(slot.sequence, job.batch.size) &&
+           fits(slot.queries,
+                slot.cut.shared() ? job.schedule.most_sharers : job.batch.queries.tokens) &&
+           fits(slot.keys, job.batch.keys.tokens) && (!job.pages.table || slot.keys.start == 0) &&
+           below(slot.stretch.keys.begin, kMaxTokens + 1) &&
+           below(slot.stretch.keys.end, kMaxTokens + 1) &&
+           below(slot.stretch.splits - 1U, job.schedule.most_slots) &&
+           below(slot.nth, job.schedule.most_slots) &&
+           static_cast<std::uint32_t>(slot.nth) < std::uint64_t{tiles} * slot.stretch.splits;
+  }
+
+  Summary summary_;
+  Intake queue_;
+};
+
+/// Calls `serve(intake, tickets)` for each queue that a team takes part in. In a `mixed` batch,
+/// half of the blocks begin on the wide sequences and half on the thin ones, so that the tensor
+/// cores and the memory are busy at once. Each then helps the other half.
 template <Tile kTile, class Serve>
-__device__ void serve_queues(const Job& job, const Splitter<kTile>& splitter, Serve serve) {
+__device__ void serve_queues(const Job& job, bool mixed, Serve serve) {
   const Team<kTile> team(job);
-  const bool two =
-      kTile.rows > kThinRows && splitter.mixed && !team.paired && job.counter != nullptr;
+  const bool two = kTile.rows > kThinRows && mixed && !team.paired && job.counter != nullptr;
   const int own = static_cast<int>(blockIdx.x % 2);
   TicketQueue tickets(job.counter, team.index(), two ? 0 : team.count(), two ? own : 0);
 #pragma unroll 1
   do {
     if (!tickets.given()) tickets.draw();
-    const Intake intake = tickets.given() ? kAll : static_cast<Intake>(tickets.queue());
-    auto planner = BatchPlanner<kTile>::start(splitter, intake);
-    serve(planner, tickets);
+    serve(tickets.given() ? kAll : static_cast<Intake>(tickets.queue()), tickets);
   } while (!tickets.given() && tickets.change_queue() != own);
 }
 

@@ -21,6 +21,21 @@ inline constexpr int kInvariantQueries = 4;
 inline constexpr int kInvariantRun = 1024;
 inline constexpr int kInvariantSplits = 16;
 
+constexpr int invariant_splits(const Tile& tile, int queries, int rows, int key_tiles) {
+  if (queries > kInvariantQueries || rows > kThinRows) return 1;
+  return std::min((key_tiles - 1) / (kInvariantRun / tile.keys) + 1, int{kInvariantSplits});
+}
+
+// Sharing a run of keys costs each of its queries a partial result, so it must be this long, and
+// spare the reading of this many keys. A sequence can have a shared run at each level of nesting.
+inline constexpr int kShortestShare = 128;
+inline constexpr int kFewestSpared = 1024;
+inline constexpr int kShareLevels = 3;
+
+/// A larger batch is not prepared: its kernel makes the schedule.
+inline constexpr int kSequenceBits = 14;
+inline constexpr int kMostPreparedSequences = 1 << kSequenceBits;
+
 /// In key tiles. A partial result costs in proportion to its rows.
 constexpr int shortest_run(const Tile& tile, int rows) {
   return std::max((tile.shortest_run + 4 * rows) / tile.keys, 1);

@@ -52,6 +52,7 @@ struct Tile {
   bool slices_values = false;  // Larger values take several passes.
   bool can_pair = false;       // Two blocks can take neighbouring rows, and share their keys.
   bool joins = false;          // The kernel can join its own split keys.
+  bool scheduled = false;      // It follows a prepared schedule, shared runs included.
   int shortest_run = 128;      // Of keys, that is worth its start.
   /// Runs may be this many eighths of a share, rather than leave a few over for another wave.
   int slack_eighths = 9;

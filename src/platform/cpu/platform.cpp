@@ -59,6 +59,11 @@ class CpuPlatform final : public Platform {
     rotate_on_cpu(rotation);
   }
 
+  void append(const Batch& batch, const Tensors& tensors, const NewTokens& tokens,
+              Stream /*stream*/) const override {
+    append_on_cpu(batch, tensors, tokens);
+  }
+
  private:
   DeviceInfo info_{.product = processor_name(),
                    .cores = static_cast<int>(std::thread::hardware_concurrency())};

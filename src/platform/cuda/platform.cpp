@@ -19,6 +19,7 @@ class Gpu final : public DescribedGpu {
 
   Buffer allocate(std::size_t bytes) const override {
     const CurrentDevice current(index());
+    const gpu::OutsideCapture outside;  // A plan's first `prepare` may be captured.
     void* memory = nullptr;
     check_cuda(cudaMalloc(&memory, bytes), "cudaMalloc");
     return {memory, gpu::free_memory};
@@ -56,6 +57,12 @@ class Gpu final : public DescribedGpu {
   void rotary(const Rotation& rotation, Stream stream) const override {
     const CurrentDevice current(index());
     gpu::launch_rotary(rotation, static_cast<cudaStream_t>(stream));
+  }
+
+  void append(const Batch& batch, const Tensors& tensors, const NewTokens& tokens,
+              Stream stream) const override {
+    const CurrentDevice current(index());
+    gpu::launch_append(batch, tensors, tokens, static_cast<cudaStream_t>(stream));
   }
 
   Sampler sampler(const LayerCall& call) const override { return gpu::make_sampler(*this, call); }

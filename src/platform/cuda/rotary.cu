@@ -2,12 +2,10 @@
 // piece's angles once, and turns that piece in several heads of q and k.
 #include <algorithm>
 #include <cstdint>
-#include <type_traits>
 
 #include "core/integers.hpp"
-#include "core/strides.hpp"
-#include "gpu/attention/array.cuh"
 #include "gpu/host/runtime.hpp"
+#include "platform/cuda/angles.cuh"
 #include "platform/cuda/operations.hpp"
 
 namespace regard::gpu {
@@ -16,7 +14,6 @@ namespace {
 constexpr std::int64_t kThreads = 256;
 constexpr int kResidentBlocks = 4;  // Or hoisted addresses take the registers of half the threads.
 constexpr std::int64_t kMostTokens = 64;  // CUDA's limit on a block's third axis.
-constexpr int kVectorBytes = 8;           // Half a 16-bit head of 72 is no multiple of 16 bytes.
 constexpr int kHeadsInFlight = 2;         // Of q and of k; enough loads to cover their latency.
 
 /// Queries or keys, and their result.
@@ -38,79 +35,14 @@ struct Params {
   bool interleaved;
 };
 
-/// What one load brings: `kWidth` elements, which are a whole vector or a single one.
-template <class T, int kWidth>
-using Word = std::conditional_t<sizeof(T) * kWidth == kVectorBytes, uint2, T>;
-
-template <class T, int kWidth>
-struct Angles {
-  using Real = std::conditional_t<std::is_same_v<T, double>, double, float>;
-
-  Real cos[kWidth];
-  Real sin[kWidth];
-
-  template <class Table>
-  __device__ void read_as(const Params& params, std::int64_t batch, std::int64_t token,
-                          std::int64_t pair) {
-    using Wide = std::conditional_t<std::is_same_v<Table, double>, double, float>;
-    const auto value = [](const std::byte* element) {
-      return static_cast<Real>(static_cast<Wide>(*reinterpret_cast<const Table*>(element)));
-    };
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      cos[i] = value(params.cos.at(batch, token, pair + i));
-      sin[i] = value(params.sin.at(batch, token, pair + i));
-    }
-  }
-
-  __device__ void read(const Params& params, std::int64_t batch, std::int64_t token,
-                       std::int64_t pair) {
-    switch (params.cos.dtype) {
-      case DType::float64:
-        return read_as<double>(params, batch, token, pair);
-      case DType::float16:
-        return read_as<__half>(params, batch, token, pair);
-      case DType::bfloat16:
-        return read_as<__nv_bfloat16>(params, batch, token, pair);
-      default:
-        return read_as<float>(params, batch, token, pair);
-    }
-  }
-
-  __device__ void turn(int i, T& first, T& second) const {
-    const auto x = static_cast<Real>(first);
-    const auto y = static_cast<Real>(second);
-    first = T(x * cos[i] - y * sin[i]);
-    second = T(y * cos[i] + x * sin[i]);
-  }
-
-  /// The two words hold `kWidth` pairs: side by side, or one member in each word.
-  __device__ void turn(Word<T, kWidth> (&words)[2], bool interleaved) const {
-    T elements[2 * kWidth];
-    memcpy(elements, words, sizeof elements);
-    if (interleaved) {
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) turn(i, elements[2 * i], elements[2 * i + 1]);
-    } else {
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) turn(i, elements[i], elements[kWidth + i]);
-    }
-    memcpy(words, elements, sizeof elements);
-  }
-};
-
-template <class Word>
-__device__ Word& word_at(std::byte* address) {
-  return *reinterpret_cast<Word*>(address);
-}
-
 /// Turns the `kWidth` pairs from `pair` on, in this thread's heads.
 template <class T, int kWidth>
 __device__ void turn_piece(const Params& params, std::int64_t batch, std::int64_t token,
                            std::int64_t pair) {
   using Bits = Word<T, kWidth>;
   Angles<T, kWidth> angles;
-  angles.read(params, batch, token, pair);
+  angles.read(params.cos, params.cos.at(batch, token, pair), params.sin,
+              params.sin.at(batch, token, pair), 2);
   const std::int64_t first = params.interleaved ? 2 * pair : pair;
   const std::int64_t second = first + (params.interleaved ? kWidth : params.pairs);
 
@@ -178,15 +110,6 @@ void launch(const Params& params, cudaStream_t stream) {
   const dim3 grid = grid_size(divide_up(params.tokens, tokens), params.batch);
   rotary_kernel<T, kWidth><<<grid, block, 0, stream>>>(params);
   check_cuda(cudaGetLastError(), "launching rotary");
-}
-
-bool has_vector_rows(const TensorView& view) {
-  if (view.elements() == 0) return true;
-  for (int axis = 0; axis < 3; ++axis) {
-    const std::int64_t stride = view.strides[axis] * size_of(view.dtype);
-    if (view.shape[axis] > 1 && stride % kVectorBytes != 0) return false;
-  }
-  return view.strides[3] == 1 && address_of(view) % kVectorBytes == 0;
 }
 
 template <class T>

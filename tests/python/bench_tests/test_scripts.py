@@ -1,4 +1,4 @@
-"""bench/run.py and bench/cpu.py from their command lines."""
+"""bench/run.py, cpu.py and step.py from their command lines."""
 
 import dataclasses
 import json
@@ -10,6 +10,7 @@ import pytest
 import cpu
 import regard
 import run
+import step
 from bench_tests.support import KINDS, STEP, small_row
 from harness import builds
 from harness.results import Duel, Outcome
@@ -136,3 +137,11 @@ def test_the_cpu_script_gives_both_sides_the_same_problem(fields):
     for sequence, length in enumerate(case.q_lens):
         assert (ours - theirs)[sequence, :length].abs().max() < 1e-5
     assert cpu.measure(case, 1e-6, [1, 1])[:2] == ["row", "float32"]
+
+
+def test_a_steps_own_work_is_timed(capsys):
+    step.main([*ON_CPU, "--prepared", "2", "--stored", "1"])
+    lines = [line.split(" | ") for line in capsys.readouterr().out.splitlines()]
+    assert [cells[1] for cells in lines if cells[0] == "| 2"] == ["none", "1", "1"]
+    (stored,) = [cells for cells in lines if cells[0] == "| 1"]
+    assert [float(cell.strip(" |")) > 0 for cell in stored[1:]] == [True] * 4

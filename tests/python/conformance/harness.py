@@ -194,6 +194,25 @@ class Backend:
         self.verify(problem, result, largest_score)
         return result
 
+    def prepared(self, problem):
+        plan = self.plan(problem)
+        plan.prepare()
+        return plan
+
+    def run_plan(self, plan, problem):
+        """As `run`, in a workspace that holds NaN."""
+        out = problem.new_out()
+        dirty = torch.full((plan.workspace_bytes,), 0xFF, dtype=torch.uint8, device=self.device)
+        with poisoned_allocations():
+            _, lse = _as_pair(plan(*problem.arrays, out=out, workspace=dirty))
+        assert memory.stray_writes(out) == 0, str(problem)
+        return out, lse
+
+    def check_prepared(self, problem):
+        result = self.run_plan(self.prepared(problem), problem)
+        self.verify(problem, result)
+        return result
+
     def record(self, work):
         """Something to call that repeats `work`: on a GPU, a graph captured on a side stream."""
         if self.device == "cpu":

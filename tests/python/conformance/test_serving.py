@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from .compare import assert_matches, assert_rows, assert_same_bits
-from .problems import ramp
+from .problems import normal, ramp
 from .steps import MIXED, SKEWED, latent_requests, paged, requests
 from .test_addresses import GARBAGE, run_or_raise, vast
 
@@ -165,3 +165,12 @@ def test_garbage_all_over_an_index_array_does_no_harm(backend, kind):
                 spoilt = garbage[(places + 2 * shift) % len(garbage)]
                 run_or_raise(backend, problem.with_options(**{name: spoilt}), name)
     backend.check(problem)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_prefix_ranges_may_nest_overlap_and_come_in_any_order(backend, seed):
+    torch.manual_seed(seed)
+    begins = torch.randint(120, (2, 12, 1))
+    ranges = torch.cat([begins, begins + torch.randint(25, begins.shape)], -1).to(backend.device)
+    sequences = normal(backend.device, [100, 30], [100, 110], heads=1)
+    backend.check(paged(sequences, window=(3, 0), prefix_ranges=ranges))

@@ -24,13 +24,26 @@ static RegardStatus plan(void* context, const RegardRequest* request, RegardPlan
   made->description = text;
   made->workspace_bytes = 100;
   made->state = &plans;
+  if (REGARD_HAS(made, RegardPlan, schedule_bytes)) made->schedule_bytes = sizeof(int);
   return REGARD_OK;
 }
 
 static void destroy(void* context, void* state) { --*(int*)state; }
 
+/* Notes the first sequence's length, which a run then reports. */
+static RegardStatus prepare(void* context, const RegardPreparation* step, RegardMessage* why) {
+  const RegardTensor* offsets = step->request->queries->offsets;
+  if (!offsets || step->state != &plans) return refuse(why, "nothing to prepare");
+  *(int*)step->schedule = ((const int32_t*)offsets->data)[1];
+  return REGARD_OK;
+}
+
 static RegardStatus run(void* context, const RegardRun* call, RegardMessage* why) {
   if (!call->workspace || call->state != &plans) return refuse(why, "the plan was lost");
+  if (REGARD_HAS(call, RegardRun, schedule) && call->schedule) {
+    snprintf(why->text, why->capacity, "prepared for %d", *(const int*)call->schedule);
+    return REGARD_FAILED;
+  }
   return call->request->scale == 2 ? REGARD_OUT_OF_MEMORY : refuse(why, "overheated");
 }
 
@@ -51,8 +64,12 @@ static RegardStatus copy(void* context, int32_t device, void* stream, void* to, 
 #endif
 
 static RegardSizes sizes = {.size = sizeof(RegardSizes)};
-static RegardBackend first = {
-    .size = sizeof(RegardBackend), .name = "first", .plan = plan, .run = run, .destroy = destroy};
+static RegardBackend first = {.size = sizeof(RegardBackend),
+                              .name = "first",
+                              .plan = plan,
+                              .run = run,
+                              .destroy = destroy,
+                              .prepare = prepare};
 static RegardBackend second = {.size = sizeof(RegardBackend),
                                .name = "second",
                                .head_sizes = &sizes,

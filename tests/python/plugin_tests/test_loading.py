@@ -120,6 +120,26 @@ def test_an_array_on_a_plugins_device_reaches_its_backend(python, example):
     )
 
 
+def test_a_plugins_runs_get_the_schedule_that_it_prepared(python, faulty):
+    python(
+        """
+        import pytest
+        one, offsets = np.ones((4, 1, 8), np.float32), np.array([0, 3, 4], np.int32)
+        with pytest.raises(RuntimeError, match="backend 'first' failed: nothing to prepare"):
+            regard.plan(one, one, one, causal=True).prepare()
+        plan = regard.plan(one, one, one, causal=True, cu_seqlens_q=offsets)
+        with pytest.raises(RuntimeError, match="overheated"):
+            plan(one, one, one)
+        for length in (3, 1):
+            offsets[1] = length
+            plan.prepare()
+            with pytest.raises(RuntimeError, match=f"prepared for {length}"):
+                plan(one, one, one)
+        """,
+        REGARD_PLUGINS=faulty("(void)0"),
+    )
+
+
 def test_a_loaded_plugins_failures_are_reported_at_each_step(python, faulty):
     python(
         """

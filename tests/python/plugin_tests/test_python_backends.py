@@ -200,3 +200,31 @@ def test_sizes():
     assert pickle.loads(pickle.dumps(sizes)) == sizes != regard.Sizes(least=16, most=100)
     with pytest.raises(ValueError, match="step is 0"):
         regard.Sizes(step=0)
+
+
+def test_a_plans_function_may_have_a_prepare_method(register):
+    seen = []
+
+    def plan(self, q, k, v, **options):
+        def attend(q, k, v):
+            return q
+
+        attend.prepare = lambda: seen.append(options["seq_lens"].tolist())
+        return attend
+
+    q, lengths = normal(1, 3, 1, 8), np.array([3])
+    register(plan=plan)
+    planned = regard.plan(q, q, q, seq_lens=lengths)
+    lengths[0] = 2
+    planned.prepare()
+    assert seen == [[2]]
+
+
+def test_a_backend_that_knows_nothing_of_steps_gets_the_turned_queries(register):
+    backend = register()
+    q, caches = normal(1, 1, 1, 2), np.zeros((2, 1, 3, 1, 2), np.float32)
+    plan = regard.plan(q, *caches)
+    plan.prepare()
+    plan.step(q, *caches, q, q, cos=np.zeros((3, 1)), sin=np.ones((3, 1)))
+    gc.collect()
+    assert backend.q.ravel().tolist() == [-q[0, 0, 0, 1], q[0, 0, 0, 0]]

@@ -44,6 +44,7 @@ void walk_keys(Kernel&& kernel, const Walk& walk, const Scratch& scratch) {
        start += kRunKeys) {
     const bool first = start <= slots.begin || slots.empty();
     const bool last = start + kRunKeys >= slots.end || slots.empty();
+    if (walk.call.failure.should_stop()) return;
     kernel.sum(slots.within({start, start + kRunKeys}));
     int place = 0;
     kernel.for_each_row([&](int kv_head, int index, Sums sums) {

@@ -16,12 +16,9 @@ inline Range visible_keys(const Call& call, const Sequence& sequence, std::int64
   const std::int64_t right = call.config.causal ? 0 : call.batch.window.right;
   Range keys{left == Window::kUnbounded ? 0 : position - left,
              right == Window::kUnbounded ? sequence.keys.length : position + right + 1};
-  const TensorView& ranges = call.batch.prefix_ranges;
-  for (std::int64_t n = 0; ranges && n < ranges.shape[1]; ++n) {
-    const Range prefix{index_at(ranges, sequence.index, n, 0),
-                       index_at(ranges, sequence.index, n, 1)};
-    if (prefix.covers({position, position + 1})) keys = keys.joined(prefix);
-  }
+  const auto first = std::ranges::upper_bound(sequence.prefixes, position, {}, &Range::end);
+  const auto past = std::ranges::upper_bound(sequence.prefixes, position, {}, &Range::begin);
+  if (first < past) keys = keys.joined({first->begin, (past - 1)->end});
   return keys.within({0, sequence.keys.length});
 }
 

@@ -1,0 +1,53 @@
+// What the kernel that makes a schedule is given, and what it notes about each sequence.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "gpu/schedule/job.cuh"
+#include "gpu/schedule/runs.hpp"
+
+namespace regard::gpu {
+
+/// A run of keys that a sequence has in common with others, all of whose queries see all of it.
+struct Share {
+  KeyRange keys;
+  Span sharers;  // Empty if it has none at this level.
+  int place;     // Of its own first query among the `Sharer`s.
+};
+
+struct Outline {
+  Span queries;
+  Span keys;
+  Cut cut;
+  Share shares[kShareLevels];
+  // Columns of its row of the block table:
+  int begin;   // the first that it could still share,
+  int probe;   // the one by which it looks for others,
+  int agreed;  // the first where it differs from their leader,
+  int end;     // and the first that it cannot share.
+};
+
+/// In nanoseconds, from the tile's fitted costs.
+struct Paces {
+  float alone;   // A key tile, for a block that has its SM to itself,
+  float full;    // and with all of its neighbours.
+  float memory;  // The whole device, to read one.
+  float joining;
+};
+
+struct Preparation : Job {
+  Tile tile;
+  Paces paces;
+  int sharing_rows;    // Of the partial results, that sharing may take; 0 if nothing is shared.
+  std::byte* scratch;  // Null if the block's shared memory holds it.
+
+  /// Two words and an `Outline` for each sequence.
+  static constexpr std::size_t scratch_bytes(std::size_t sequences) {
+    return sequences * (2 * sizeof(std::uint64_t) + sizeof(Outline));
+  }
+
+  __device__ int team_rows() const { return tile.rows << (paired ? 1 : 0); }
+};
+
+}  // namespace regard::gpu
