@@ -3,6 +3,7 @@
 
 #include "bindings.hpp"
 #include "gil.hpp"
+#include "regard/limits.hpp"
 #include "regard/notices.hpp"
 #include "regard/version.hpp"
 #include "values.hpp"
@@ -42,6 +43,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
   module.attr("__version__") = to_str(regard::version());
+  module.attr("MAX_HEAD_SIZE") = regard::kMaxHeadSize;
   regard::set_notice_handler(log_notice);
   bind_config(module);
   bind_capabilities(module);

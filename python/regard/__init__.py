@@ -4,8 +4,10 @@ from regard import cudnn
 from regard._api import attention, merge, plan, rotary, write_kv
 from regard._backend import Backend
 from regard._core import Config, Plan, Sizes, __version__
+from regard._enable import disable, enable
 from regard._options import Options
 from regard._plugins import load_plugin, register_backend, unregister_backend
+from regard._record import record
 from regard._reports import Capabilities, Declined, Device, Plugin, Reason, Selection, Unsupported
 from regard._selection import backends, platforms, select, use_profile
 
@@ -26,10 +28,13 @@ __all__ = [
     "attention",
     "backends",
     "cudnn",
+    "disable",
+    "enable",
     "load_plugin",
     "merge",
     "plan",
     "platforms",
+    "record",
     "register_backend",
     "rotary",
     "select",

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeGuard, overload
 
-from regard import _core
+from regard import _core, _record
 from regard._core import Plan
 from regard._options import Array, ArrayOrList, ArrayT, Options
 
@@ -18,14 +18,16 @@ if TYPE_CHECKING:
 def _is_traced(first: object) -> TypeGuard[Tensor]:
     """Whether PyTorch is recording operators, and so would not see a call of the extension.
 
-    The three tests are for `torch.compile`; for `torch.export`, `make_fx` and fake tensors; and for
-    `torch.jit.trace`. `torch.compile` follows this function, and the imports that it guards.
+    The tests are for `torch.compile`; for `torch.export`, `make_fx` and fake tensors; for
+    `torch.jit.trace`; and for `torch.vmap`. `torch.compile` follows this function, and the imports
+    that it guards.
     """
     torch: Any = sys.modules.get("torch")
     return isinstance(first, getattr(torch, "Tensor", ())) and (
         torch.compiler.is_dynamo_compiling()
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
     )
 
 
@@ -66,7 +68,7 @@ def attention(q: Array, k: Array, v: Array, **options: Any) -> Any:
         from regard import _traced
 
         return _traced.attention(q, k, v, options)
-    return _core.attention(q, k, v, options)
+    return (_record if _record.open_records else _core).attention(q, k, v, options)
 
 
 @overload

@@ -11,6 +11,7 @@ _Result_co = TypeVar("_Result_co", covariant=True)
 _Path = str | os.PathLike[str]
 
 __version__: str
+MAX_HEAD_SIZE: int
 
 @final
 class Config:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regard import _core, _functionalize
+from regard import _core, _functionalize, _record, _vmap
 from regard._torch import refuse_backward
 
 # An argument has one type, so a scale is a number, `k_scale`, or a tensor, `k_scales`.
@@ -140,7 +140,7 @@ def _empty_lse(q: Tensor, return_lse: bool = False, **_: Any) -> Tensor:
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
-    result = _core.attention(q, k, v, _join_scales(options))
+    result = _record.attention(q, k, v, _join_scales(options))
     return result if options.get("return_lse") else (result, _empty_lse(q))
 
 
@@ -192,6 +192,9 @@ _define(
     "(Tensor, Tensor)",
     _attention,
     _fake_attention,
+)
+torch.library.register_vmap(
+    "regard::attention", _vmap.attention_rule(list(ATTENTION_OPTIONS)), lib=_library
 )
 _define(
     "attention_into",

@@ -9,6 +9,8 @@ DENSE = ("batch", "tokens", "heads", "size")
 RAGGED = ("tokens", "heads", "size")
 PAGED = ("blocks", "block_size", "heads", "size")
 
+Window = tuple[int, int] | Tensor
+
 
 def check_axes(name: str, tensor: Tensor, axes: tuple[str | int, ...]) -> None:
     """An axis is a name, which stands for any extent, or the extent that it must have."""
@@ -31,11 +33,19 @@ def check_indices(name: str, tensor: Tensor, axes: tuple[str | int, ...], q: Ten
         raise ValueError(f"{name} is on {tensor.device}, but q is on {q.device}")
 
 
+def as_window(window_size: Window) -> tuple[int, ...]:
+    """The package only indexes it, so its users also pass a tensor of two numbers."""
+    if isinstance(window_size, Tensor):
+        check_axes("window_size", window_size, (2,))
+        return tuple(window_size.tolist())
+    return window_size
+
+
 def score_options(
     batch: int,
     softmax_scale: float | None,
     causal: bool,
-    window_size: tuple[int, int],
+    window_size: Window,
     softcap: float,
     alibi_slopes: Tensor | None,
 ) -> dict[str, Any]:
@@ -51,7 +61,7 @@ def score_options(
     return {
         "scale": softmax_scale,
         "causal": causal,
-        "window": window_size,
+        "window": as_window(window_size),
         "softcap": None if softcap == 0 else softcap,
         "alibi_slopes": alibi_slopes,
     }

@@ -10,6 +10,7 @@ from regard._api import _is_traced, attention, rotary, write_kv
 from regard.flash_attn._arguments import (
     DENSE,
     PAGED,
+    Window,
     check_axes,
     check_indices,
     heads_first,
@@ -31,7 +32,7 @@ def flash_attn_with_kvcache(
     block_table: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     alibi_slopes: Tensor | None = None,
@@ -82,7 +83,7 @@ def flash_attn_with_kvcache(
         check_indices("cache_leftpad", cache_leftpad, (batch,), q)
         _check_range("cache_leftpad", cache_leftpad, ends, "cache_seqlens")
 
-    advances = causal or tuple(window_size) != (-1, -1)
+    advances = causal or tuple(options["window"]) != (-1, -1)
     is_step = cache_leftpad is None and _is_a_step(q, k, rotary_cos, capacity, advances=advances)
     if is_step and k is not None and v is not None:
         if table is None:

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from ._deferred import is_deferred, is_packing, resolve
 from ._layers import eager_keywords, selection_key, selection_options
-from ._lazy import LazyMask, TracedMask
+from ._lazy import LazyMask, TracedMask, is_unwritten
 from ._lengths import Options
 from ._operator import run_traced
+from ._passes import plans_without_lengths, share
 from ._run import Plans, refuse_dropout, run
 
 _BOUNDS = ("max_seqlen_q", "max_seqlen_k")
@@ -35,10 +36,19 @@ def _from_keywords(causal: bool, sliding_window: int | None, keys: int) -> Visib
 
 
 def _keeps_positions(lengths: Options, has_bias: bool, has_indices: bool) -> bool:
-    """A bias and indices count from the start of the padded row, and indices may name padding."""
-    if has_indices:
-        return not lengths
+    """A bias and indices count from the start of the padded row."""
+    if has_indices and (is_packing(lengths) or is_deferred(lengths)):
+        return False
     return not has_bias or all(name in _ENDS for name in lengths)
+
+
+def _among_real_keys(indices: Tensor, lengths: Options) -> Tensor:
+    """Counted from the first of them, with -1 where they name padding."""
+    if (starts := lengths.get("seq_starts")) is not None:
+        indices = (indices - starts[:, None, None]).clamp_min(-1)
+    if (counts := lengths.get("seq_lens")) is not None:
+        indices = indices.where(indices < counts[:, None, None], -1)
+    return indices
 
 
 def _from_mask(
@@ -51,7 +61,8 @@ def _from_mask(
     if not isinstance(mask, (LazyMask, TracedMask)):
         return Visibility(mask=mask)
     contents = mask.contents
-    if contents.additive is not None:
+    # A sparse layer's indexer reads the mask, and leaves it as it was.
+    if contents.additive is not None and not (has_indices and is_unwritten(mask)):
         return Visibility(mask=contents.additive)
     pattern, lengths = contents.pattern, contents.lengths
     if pattern is None:
@@ -104,7 +115,8 @@ def _bound(length: int | Tensor | None) -> int | None:
     return int(length)
 
 
-def _refuse_the_unserved(layer: nn.Module, keywords: dict[str, Any]) -> None:
+def refuse_the_unserved(layer: nn.Module, keywords: dict[str, Any]) -> None:
+    """Raises for a keyword that would change the result, and that Regard would not apply."""
     if keywords.get("output_attentions"):
         raise ValueError(
             "output_attentions is True, but Regard never forms the attention weights; "
@@ -151,7 +163,7 @@ def attention_forward(
     `forward`, so an unknown one is an error only if their eager attention takes it.
     """
     refuse_dropout(dropout)
-    _refuse_the_unserved(module, keywords)
+    refuse_the_unserved(module, keywords)
     settings = None
     if (
         not torch.compiler.is_compiling()
@@ -165,11 +177,16 @@ def attention_forward(
             return out, None
 
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if not q.shape[0] == k.shape[0] == v.shape[0]:
+        rows = next(x.shape[0] for x in (q, k, v) if x.shape[0] != 1)
+        q, k, v = (x.expand(rows, -1, -1, -1) if x.shape[0] == 1 else x for x in (q, k, v))
     (batch, queries, _, _), keys = q.shape, k.shape[1]
 
     if attention_mask is None:
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         visibility = _from_keywords(bool(causal), sliding_window, max(queries, keys))
+        if cu_seq_lens_q is None:
+            visibility = visibility._replace(plans=plans_without_lengths(module))
     else:
         shape = (batch, 1, queries, keys)
         visibility = _from_mask(
@@ -188,7 +205,10 @@ def attention_forward(
             "max_seqlen_q": _bound(max_length_q),
             "max_seqlen_k": _bound(max_length_k),
         }
-        visibility = _with_offsets(visibility, offsets)
+        lengths, plans = share(module, q.device, offsets)
+        visibility = _with_offsets(visibility, lengths)._replace(plans=plans)
+    if indices is not None:
+        indices = _among_real_keys(indices, visibility.lengths or {})
 
     options = {
         **selection_options(module, visibility.causal),
@@ -205,3 +225,15 @@ def attention_forward(
     if is_deferred(options):  # A compiled part of the model made the mask.
         options = resolve(q, k, options)
     return run(q, k, v, options, visibility.plans if indices is None else None, settings), None
+
+
+def attend_packed(
+    layer: Any, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int | None
+) -> Tensor:
+    """For a tower's layer, on `[tokens, heads, size]`."""
+    lengths, plans = share(layer, q.device, {"cu_seqlens_q": offsets})
+    options = selection_options(layer, causal=False) | lengths | {"scale": layer.scaling}
+    options |= dict.fromkeys(_BOUNDS, _bound(longest))
+    if torch.compiler.is_compiling():
+        return run_traced(q, k, v, options)
+    return run(q, k, v, options, plans)

@@ -8,7 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from ._private import EAGER
+
 NAME = "regard"
+PACKED = "regard_flash"  # A tower's, so that it hands over its offsets.
+PAGED = f"paged|{NAME}"  # transformers turns to this for continuous batching.
+NAMES = NAME, PACKED, PAGED
 
 
 def is_vision(layer: nn.Module) -> bool:
@@ -31,7 +36,7 @@ def attn_type(layer: nn.Module) -> str:
 
 @cache
 def _eager_keywords(layer_class: type) -> tuple[str, ...]:
-    function = getattr(sys.modules.get(layer_class.__module__), "eager_attention_forward", None)
+    function = getattr(sys.modules.get(layer_class.__module__), EAGER, None)
     return tuple(inspect.signature(function).parameters) if function else ()
 
 

@@ -5,6 +5,7 @@ only those, and some models slice a mask or add to it. Any such operation gets t
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +15,11 @@ from torch.utils._pytree import tree_map_only
 from ._lengths import Options
 from ._pattern import Pattern
 from ._run import Plans
+
+
+def _counting_writes() -> AbstractContextManager[Any]:
+    """A tensor that is made in inference mode has no count."""
+    return nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False)
 
 
 class Contents:
@@ -31,8 +37,9 @@ class Contents:
         self.lengths = lengths  # With `pattern`, the whole mask; None if only `visible` will do.
         self.build = build
         self.boolean: Tensor | None = None
-        # Once handed out, it may be written to, so it alone is valid.
+        # Once handed out it may be written to, and then it alone is valid.
         self.additive: Tensor | None = None
+        self.writes: int | None = None  # Its count of them when it was made.
         self.plans = Plans()
 
     def arrays(self) -> list[Tensor]:
@@ -50,8 +57,12 @@ class Contents:
         """The additive form."""
         if self.additive is None:
             visible = self.visible()
-            hidden = visible.new_full(visible.shape, torch.finfo(self.dtype).min, dtype=self.dtype)
+            with _counting_writes():
+                hidden = torch.empty(visible.shape, dtype=self.dtype, device=visible.device)
+            hidden.fill_(torch.finfo(self.dtype).min)
             self.additive = hidden.masked_fill_(visible, 0)
+            if not torch.compiler.is_compiling():
+                self.writes = hidden._version
         return self.additive
 
 
@@ -69,7 +80,10 @@ class LazyMask(Tensor):
     @staticmethod
     def of(contents: Contents, shape: tuple[int, ...], device: torch.device) -> "LazyMask":
         """A tensor with no memory."""
-        mask = Tensor._make_wrapper_subclass(LazyMask, shape, dtype=contents.dtype, device=device)
+        with _counting_writes():
+            mask = Tensor._make_wrapper_subclass(
+                LazyMask, shape, dtype=contents.dtype, device=device
+            )
         mask.contents = contents
         return mask
 
@@ -106,6 +120,14 @@ class LazyMask(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         contents = self.contents
         return f"LazyMask(shape={list(self.shape)}, {contents.pattern}, lengths={contents.lengths})"
+
+
+def is_unwritten(mask: "LazyMask | TracedMask") -> bool:
+    """Whether its additive form is known to be as it was made. Its views count on the mask."""
+    additive = mask.contents.additive
+    if torch.compiler.is_compiling() or additive is None:
+        return False
+    return mask._version == 0 and additive._version == mask.contents.writes
 
 
 # What a model, or the compiler after a graph break, may ask of a mask without reading it.

@@ -42,14 +42,14 @@ def outline_now(padding: Tensor) -> Outline:
     return rows
 
 
-def _spans(rows: Outline) -> list[range] | None:
+def real_spans(rows: Outline) -> list[range] | None:
     """Each row's real tokens, or None if a row has a hole."""
     if any(count not in (0, stop - start) for start, stop, count in rows):
         return None
     return [range(start, stop) if count else range(0) for start, stop, count in rows]
 
 
-def _upload(values: list[Any], device: torch.device) -> Tensor:
+def upload(values: list[Any], device: torch.device) -> Tensor:
     """A copy from pinned memory does not wait for the work that is queued."""
     on_gpu = device.type == "cuda"
     if on_gpu and torch.cuda.is_current_stream_capturing():
@@ -70,9 +70,9 @@ def _side(
     starts, lengths, longest = names
     options: Options = {}
     if any(span.start for span in spans):
-        options[starts] = _upload([span.start for span in spans], device)
+        options[starts] = upload([span.start for span in spans], device)
     if steady or any(len(span) != tokens for span in spans):
-        options[lengths] = _upload([len(span) for span in spans], device)
+        options[lengths] = upload([len(span) for span in spans], device)
         options[longest] = max(map(len, spans), default=0)
     return options
 
@@ -90,7 +90,7 @@ def _packed(sequence_ids: Tensor, extent: Extent) -> Options | None:
     offsets = torch.cat([starts, starts.new_tensor([steps.numel()])])
     longest = int(offsets.diff().max())
     return {
-        "cu_seqlens_q": _upload(offsets.tolist(), extent.device),
+        "cu_seqlens_q": upload(offsets.tolist(), extent.device),
         "max_seqlen_q": longest,
         "max_seqlen_k": longest,
     }
@@ -113,7 +113,7 @@ def _prefix(pattern: Pattern, spans: list[range], extent: Extent) -> Options | N
         rows.append(ranges)
     most = max(map(len, rows))
     padded = [ranges + [(0, 0)] * (most - len(ranges)) for ranges in rows]
-    return {"prefix_ranges": _upload(padded, extent.device)} if most else {}
+    return {"prefix_ranges": upload(padded, extent.device)} if most else {}
 
 
 def lengths_for(
@@ -135,7 +135,7 @@ def lengths_for(
         return None
 
     whole_rows = [range(extent.keys)] * extent.batch
-    spans = whole_rows if padding_outline is None else _spans(padding_outline)
+    spans = whole_rows if padding_outline is None else real_spans(padding_outline)
     prefix = None if spans is None else _prefix(pattern, spans, extent)
     if spans is None or prefix is None:
         return None

@@ -7,10 +7,10 @@ from torch import Tensor
 
 import regard
 from regard._ops import _autograd_kernel
+from regard._record import is_recording
 
 from ._deferred import is_deferred, resolve
 from ._lengths import Options
-from ._record import is_recording
 from ._run import autocast, given, ragged, run
 
 _NAME = "regard::_transformers_attention"

@@ -7,9 +7,9 @@ from torch import Tensor
 
 import regard
 from regard._core import run_head_major
+from regard._record import note
 
 from ._lengths import Options
-from ._record import note
 
 
 class Plans:

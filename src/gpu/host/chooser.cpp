@@ -99,11 +99,19 @@ Candidate choose(const Menu& menu, const Request& request, const DeviceInfo& dev
       return std::numeric_limits<double>::infinity();
     // Whether an invariant plan can split follows its batch, so that may not decide its tile.
     candidate.split &= !request.config.batch_invariant;
-    // A pair has to wait for two SMs at once, so it must gain more than the estimate's doubt.
-    const double doubt = candidate.variant->paired ? 1.02 : 1;
-    return doubt * estimate(request, guesses, candidate, menu.costs, device.cores);
+    return estimate(request, guesses, candidate, menu.costs, device.cores);
   });
-  return candidates[std::ranges::min_element(costs) - costs.begin()];
+  const auto cheapest = std::ranges::min_element(costs);
+  const Candidate best = candidates[cheapest - costs.begin()];
+  // A pair has to wait for two SMs at once, so it must beat its own tile by the estimate's doubt.
+  for (std::size_t n = 0; best.variant->paired && n < candidates.size(); ++n) {
+    const auto& [variant, slow_loads, split] = candidates[n];
+    if (!variant->paired && variant->kernel == best.variant->kernel && split == best.split &&
+        costs[n] < 1.02 * *cheapest) {
+      return candidates[n];
+    }
+  }
+  return best;
 }
 
 std::shared_ptr<const Backend> make_backend(const Menu& menu) {

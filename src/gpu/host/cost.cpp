@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numeric>
 
 #include "gpu/host/bounds.hpp"
@@ -18,6 +19,7 @@ double tiles_over(double length, double tile, bool exact) {
 /// What a tile makes of some alike sequences, before their keys are split.
 struct Tiled {
   double items;
+  double tiles;  // Of one head of one sequence.
   double rows;  // In an item.
   double busy;  // The share of an item's warps that have rows.
   double mean_key_tiles;
@@ -55,6 +57,7 @@ Tiled tiled(const Request& request, const Lengths& lengths, const Variant& varia
   const double row_bytes = config.num_heads * both * static_cast<double>(size_of(config.dtype));
   const double steps = tiles_over(rows, tile.row_step, whole) * tile.row_step;
   return {count * tiles * head_parts(config, tile) * value_slices(config, tile),
+          tiles,
           std::min(rows, height),
           std::min(steps / (tiles * height - (height - tile.rows)), 1.0),
           tiles_over(mean, tile.keys, mean == most && (exact || most < all_keys)),
@@ -163,16 +166,20 @@ double time_of(const Request& request, const Guess& lengths, const Candidate& ca
   const double loads = load_cost(request.config, candidate);
   double total = 0;
   double longest = 0;
+  double overhang = std::numeric_limits<double>::infinity();
   double bytes = 0;
   bool joins = false;
   for (std::size_t n = 0; n < groups.size(); ++n) {
     const Tiled& group = groups[n];
     const double own_rows = std::min<double>(group.rows, tile.rows);
-    const double partial_rows = ways(n) > 1 ? own_rows * tile.value_size / 128 : 0;
-    const double fixed = pace * costs.per_item + backend.per_partial_row * partial_rows;
+    const double fixed =
+        pace * costs.per_item + partial_cost(backend, tile, ways(n) > 1 ? own_rows : 0);
     const double step = pace * costs.per_key_tile * std::lerp(costs.resting, 1, group.busy) + loads;
-    total += group.items * (ways(n) * fixed + step * group.mean_key_tiles);
-    longest = std::max(longest, fixed + step * std::ceil(group.most_key_tiles / ways(n)));
+    const double each = ways(n) * fixed + step * group.mean_key_tiles;
+    const double most = fixed + step * std::ceil(group.most_key_tiles / ways(n));
+    total += group.items * each;
+    longest = std::max(longest, most);
+    overhang = std::min(overhang, most - group.tiles * each / teams);
     bytes += group.bytes;
     joins |= ways(n) > 1;
   }
@@ -181,7 +188,9 @@ double time_of(const Request& request, const Guess& lengths, const Candidate& ca
   const double waves = items / teams;
   const double mean = total / items;
   const double spread = std::clamp(2 * (1 - mean / longest), 0.0, 1.0);
-  const double end = std::lerp((std::ceil(waves) - waves) * mean, backend.tail * longest, spread);
+  double end = std::lerp((std::ceil(waves) - waves) * mean, backend.tail * longest, spread);
+  // A plain tile takes heads in turn, so the last head's longest item starts near the end.
+  if (request.config.causal && !tile.packed) end = std::max(end, overhang);
   const double arithmetic = std::max(waves * mean + end, longest);
   const double memory = costs.per_megabyte * bytes / 1e6;
   // The longer of the two, and a little more where they are close.
@@ -198,6 +207,10 @@ double load_cost(const Config& config, const Candidate& candidate) {
   const int page = std::gcd(config.block_size.value_or(0), tile.keys);
   return (candidate.slow_loads ? costs.slow_loads : costs.per_page * tile.keys / page) +
          costs.misaligned * (6 - std::log2(std::gcd(config.head_size, 64)));
+}
+
+double partial_cost(const BackendCosts& backend, const Tile& tile, double rows) {
+  return backend.per_partial_row * rows * tile.value_size / 128;
 }
 
 double key_bytes(const Config& config) {

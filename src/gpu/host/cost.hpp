@@ -74,6 +74,9 @@ std::vector<Guess> guess_lengths(const Request& request);
 /// What loading adds to each key tile.
 double load_cost(const Config& config, const Candidate& candidate);
 
+/// What an item of so many rows pays to leave partial results.
+double partial_cost(const BackendCosts& backend, const Tile& tile, double rows);
+
 /// Of one token's keys and values.
 double key_bytes(const Config& config);
 

@@ -14,14 +14,17 @@ namespace {
 constexpr std::size_t kMostSharedBytes = 47 * 1024;
 
 Paces paces_of(const Config& config, const Candidate& candidate, const BackendCosts& backend,
-               int parts) {
+               const Job& job) {
   const auto& [name, kernel, tile, paired, costs] = *candidate.variant;
   const double loads = load_cost(config, candidate);
+  const double rows = std::min<double>(
+      tile.rows, static_cast<double>(job.batch.mean_queries()) * job.rows_per_token.value);
   return {.alone = static_cast<float>(costs.alone * costs.per_key_tile + loads),
           .full = static_cast<float>(costs.per_key_tile + loads),
           .memory =
-              static_cast<float>(costs.per_megabyte / 1e6 * key_bytes(config) * tile.keys / parts),
-          .joining = static_cast<float>(backend.joining)};
+              static_cast<float>(costs.per_megabyte / 1e6 * key_bytes(config) * tile.keys / job.parts),
+          .joining = static_cast<float>(backend.joining),
+ .item = static_cast<float>(costs.per_item + partial_cost(backend, tile, rows))};
 }
 
 /// Rounding up gives each stretch one run beyond its part of those that the whole batch is cut
@@ -39,7 +42,7 @@ std::int64_t most_slots(const Request& request, const Tile& tile, const Job& job
 ScheduleMaker::ScheduleMaker(const Request& request, const Candidate& candidate,
                              const BackendCosts& costs, const Job& job, int sharing_rows)
     : preparation_{job, candidate.variant->tile,
-                   paces_of(request.config, candidate, costs, job.parts), sharing_rows, nullptr} {
+                   paces_of(request.config, candidate, costs, job), sharing_rows, nullptr} {
   const std::int64_t slots = most_slots(request, preparation_.tile, job, sharing_rows != 0);
   preparation_.schedule.most_slots = slots * job.parts > kMostItems ? 0 : static_cast<int>(slots);
   preparation_.schedule.most_sharers = sharing_rows / job.heads;

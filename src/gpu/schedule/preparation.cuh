@@ -34,6 +34,7 @@ struct Paces {
   float full;    // and with all of its neighbours.
   float memory;  // The whole device, to read one.
   float joining;
+  float item;  // To start one, and leave its partial results.
 };
 
 struct Preparation : Job {

@@ -140,15 +140,18 @@ class Preparer {
                                  runs_.share);
     if (shares) return true;
 
-    // Whole items lose at most the time of the longest. If all start at once, only what that
-    // outlasts both the memory and the split ones. The margin is for the estimate's doubt.
-    constexpr float kMargin = 1.25F;
-    const auto [alone, full, memory, joining] = job_.paces;
+    constexpr float kMargin = 1.25F;  // For the estimate's doubt.
+    const auto [alone, full, memory, joining, item] = job_.paces;
+    if (whole.items > teams) {
+      // Longest first, whole items lose what the first has beyond a share, or half of a later one.
+      const float late = fmaxf(whole.longest - key_tiles / teams, key_tiles / whole.items / 2);
+      return kMargin * late * alone > joining + (split.items - whole.items) * item / teams;
+    }
+    // All start at once, and lose what the longest outlasts both the memory and the split ones.
     const float neighbours =
         fminf(ceilf(whole.items / job_.multiprocessors), job_.tile.blocks_per_sm) - 1;
     const float pace = alone + (full - alone) * neighbours / max(job_.tile.blocks_per_sm - 1, 1);
-    const float unavoidable =
-        whole.items > teams ? 0 : fmaxf(key_tiles * memory, split.longest * pace);
+    const float unavoidable = fmaxf(key_tiles * memory, split.longest * pace);
     return kMargin * whole.longest * pace > unavoidable + joining;
   }
 

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -55,10 +56,25 @@ def test_a_forward_pass_needs_no_no_grad(name):
         result.sum().backward()
 
 
-def test_a_tower_is_right_without_packing():
+def test_the_name_alone_packs_a_tower():
     eager, ours = qwen.tower("qwen3-vl"), qwen.tower("qwen3-vl")
     ours.set_attn_implementation("regard")
-    assert len(compare_forward(eager, ours, tower_inputs(eager), real=...)) == 4 * DEPTH
+    assert len(compare_forward(eager, ours, tower_inputs(eager), real=...)) == DEPTH
+
+    rebuilt = type(ours)(ours.config).eval()  # From a config that bears a tower's name for Regard.
+    rebuilt.load_state_dict(eager.state_dict())
+    assert len(compare_forward(eager, rebuilt, tower_inputs(eager), real=...)) == DEPTH
+
+
+def test_offsets_that_change_in_place_are_followed_and_not_kept():
+    eager, ours = pair(qwen.tower("qwen3-vl"))
+    inputs = tower_inputs(eager)
+    inputs["cu_seqlens"] = torch.tensor([0, 100, len(inputs["hidden_states"])], dtype=torch.int32)
+    compare_forward(eager, ours, inputs, real=...)
+    inputs["cu_seqlens"][1] = 7
+    compare_forward(eager, ours, inputs, real=...)
+    offsets = weakref.ref(inputs.pop("cu_seqlens"))
+    assert offsets() is None
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""What `regard.enable` does to the models of other libraries."""

@@ -1,0 +1,1 @@
+"""`regard.enable` on the models of each library."""
