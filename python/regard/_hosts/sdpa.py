@@ -23,6 +23,8 @@ _multi_head_unhandled = FunctionType(
     {**_MULTI_HEAD.__globals__, "has_torch_function": lambda _: False},
     argdefs=_MULTI_HEAD.__defaults__,
 )
+# The compiler knows a tensor's methods by name, and cannot always follow those written in Python.
+_METHODS = {x: name for name, x in vars(Tensor).items() if isinstance(x, FunctionType)}
 
 
 @cache
@@ -76,6 +78,8 @@ class _Redirection(TorchFunctionMode):
         if function is _MULTI_HEAD:
             with _Redirection(self.layer, self.backend, self.vision):
                 return _multi_head_unhandled(*args, **kwargs or {})
+        if torch.compiler.is_dynamo_compiling() and function in _METHODS:
+            return getattr(args[0], _METHODS[function])(*args[1:], **kwargs or {})
         return function(*args, **kwargs or {})
 
     def _attend(self, args: Any, kwargs: Any) -> Any:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -73,8 +74,22 @@ class _Rule(_Symbol):
         table = self.table if self.table is other.table else _either(self.table, other.table)
         return _Rule(pattern, table)
 
+    def covers(self, other: _Rule) -> bool:
+        """As where an embedding model makes a decoder's masks look both ways."""
+        wide, narrow = self.pattern, other.pattern
+        if self.table is not None or other.table is not None or wide.causal:
+            return False
+        if wide.sequence_ids is not None or wide.block_ids is not None:
+            return False
+        if wide.window is None:
+            return True
+        behind = narrow.causal and narrow.window is not None and narrow.block_ids is None
+        return behind and narrow.window[0] <= wide.window[0]  # type: ignore[index]
+
     def __or__(self, other: _Rule) -> _Rule:
-        """Only `causal | (ids[query] == ids[key]) & (ids[query] >= 0)` is known."""
+        """Known: one that covers this, and `(ids[query] == ids[key]) & (ids[query] >= 0)`."""
+        if other.covers(self):
+            return other
         base, blocks = self.pattern, other.pattern
         _require(base.causal and self.table is None)
         _require(base.sequence_ids is None and base.block_ids is None)
@@ -102,6 +117,9 @@ class _Distance(_Symbol):
     def __le__(self, reach: int) -> _Rule:
         _require(self.absolute and isinstance(reach, int) and reach >= 0)
         return _Rule(Pattern(window=(reach, reach)), self.table)
+
+    def __lt__(self, limit: int) -> _Rule:
+        return self <= limit - 1
 
 
 class _Index(_Symbol):
@@ -147,11 +165,13 @@ class _Index(_Symbol):
 
 
 class _Lookups(TorchFunctionMode):
-    """Lets symbols index a tensor."""
+    """Lets symbols index a tensor, and a function answer with a constant."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if function is torch.tensor and len(args) == 1 and args[0] is True:
+            return _Rule(Pattern())
         _require(len(args) == 2 and function.__name__ == "__getitem__")
         table, indices = args
         _require(isinstance(indices, tuple) and len(indices) == 2 and table.dim() == 2)

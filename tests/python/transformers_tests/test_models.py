@@ -267,8 +267,18 @@ def test_each_row_may_be_packed_in_its_own_way():
     assert not masked(compare_forward(*pair(llama()), inputs | {"use_cache": False}, real=...))
 
 
-@pytest.mark.parametrize("rows", [UNPADDED, LEFT], ids=["no", "left"])
-def test_sparse_indices_from_a_model_that_reads_its_mask(rows):
+@pytest.mark.parametrize("rows", [UNPADDED, LEFT, RIGHT], ids=["no", "left", "right"])
+def test_a_decoder_that_looks_both_ways_needs_no_dense_mask(rows):
+    settings = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+    model = build(
+        transformers.Gemma3TextModel, **DECODER, **settings, use_bidirectional_attention=True
+    )
+    assert not masked(compare_forward(*pair(model), batch(*rows)))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("rows", [UNPADDED, LEFT, RIGHT], ids=["no", "left", "right"])
+def test_sparse_indices_from_a_model_that_reads_its_mask(rows, mode):
     model = build(
         transformers.DeepseekV32ForCausalLM,
         **LATENT,
@@ -276,4 +286,17 @@ def test_sparse_indices_from_a_model_that_reads_its_mask(rows):
         index_n_heads=8,
         index_topk=3,
     )
-    assert all(call.config.use_sparse for call in compare_forward(*pair(model), batch(*rows)))
+    eager, ours = pair(model)
+    with mode():
+        calls = compare_forward(eager, ours, batch(*rows))
+    assert all(call.config.use_sparse for call in calls)
+    assert not masked(calls)
+
+    def hide_a_key(indexer, args):
+        args[3][..., 1].fill_(torch.finfo(torch.float32).min)  # A view of the mask.
+
+    if rows is UNPADDED:
+        for each in (eager, ours):
+            each.model.layers[0].self_attn.indexer.register_forward_pre_hook(hide_a_key)
+        with mode():
+            assert masked(compare_forward(eager, ours, batch(*rows))) == len(calls)
