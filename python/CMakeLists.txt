@@ -27,6 +27,7 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
   bindings/torch_memory.cpp
   bindings/values.cpp
   bindings/workspace.cpp
+  bindings/xla.cpp
 )
 target_link_libraries(_core PRIVATE regard regard_internal)
 set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN")

@@ -237,6 +237,8 @@ void read_dlpack(Array& array, Access access, Stream stream) {
 
 }  // namespace
 
+bool is_of_another_library(nb::handle object) { return !is_numpy(object) && !is_torch(object); }
+
 Array import_array(std::string_view name, nb::handle object, Access access, Stream stream) {
   Array array{.name = std::string(name), .object = nb::borrow(object)};
   if (is_numpy(object)) {

@@ -31,6 +31,9 @@ struct Array {
   TensorView view{};
 };
 
+/// Whether it is neither NumPy's nor PyTorch's.
+bool is_of_another_library(nb::handle object);
+
 /// A DLPack producer on a GPU is asked to make its array ready for `stream`.
 Array import_array(std::string_view name, nb::handle object, Access access,
                    Stream stream = nullptr);

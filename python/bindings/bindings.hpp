@@ -18,6 +18,7 @@ void bind_measure(nb::module_& module);
 void bind_plugins(nb::module_& module);
 void bind_cudnn(nb::module_& module);
 void bind_tiles(nb::module_& module);
+void bind_xla(nb::module_& module);
 
 /// Adds the adapters and the entry points' plugins, the first time that it is called.
 void discover_plugins();

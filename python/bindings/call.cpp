@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "bindings.hpp"
+#include "core/text.hpp"
 #include "dlpack.hpp"
 #include "gil.hpp"
 #include "in_flight.hpp"
@@ -46,11 +47,28 @@ Array allocate_dlpack(std::string_view name, const TensorView& wanted) {
 
 }  // namespace
 
-Call::Call(std::string_view name, nb::handle first) {
+Stream to_stream(nb::handle given) {
+  static constinit Imported handle_of("regard._arrays", "stream_handle");
+  return PyLong_AsVoidPtr(handle_of(given).ptr());
+}
+
+Call::Call(std::string_view name, nb::handle first, nb::handle stream) {
+  static constinit Imported capturing_stream("regard._arrays", "capturing_stream");
   discover_plugins();  // The array may be on a device of theirs.
-  first_ = import_array(name, first, Access::read);
+  const bool foreign = is_of_another_library(first);
+  const nb::object queue =
+      stream.is_none() && foreign ? capturing_stream(first) : nb::borrow(stream);
+  if (!queue.is_none()) stream_ = to_stream(queue);
+  first_ = import_array(name, first, Access::read, stream_);
+  const bool on_gpu = first_.view.device.type == DeviceType::cuda;
+  if (!stream.is_none() && !(foreign && on_gpu)) {
+    fail(
+        "stream was given, but ", name,
+        on_gpu ? " is a PyTorch tensor, which follows torch.cuda.stream" : " is not on a CUDA GPU");
+  }
+  asynchronous_ = on_gpu && (!foreign || !queue.is_none());
+  if (on_gpu && !foreign) stream_ = current_stream(first_.view.device);
   depend_on(first_);
-  if (is_asynchronous()) stream_ = current_stream(first_.view.device);
 }
 
 Array Call::array(std::string_view name, nb::handle object, Access access) {
@@ -67,7 +85,7 @@ Array Call::array_or_list(std::string_view name, nb::handle object, Elements ele
                       : elements == Elements::reals ? "f"
                                                     : "fb";
   nb::object converted = from_list(to_str(name), object, kinds);
-  if (is_asynchronous()) {
+  if (is_asynchronous() && first_.library == Library::torch) {
     static constinit Imported upload(kTorchModule, "upload");
     converted = upload(to_str(name), converted, first_.object);
   }
@@ -83,12 +101,28 @@ void Call::uses(const Array& array) {
   if (array.lease.is_valid() && is_asynchronous()) leases_.push_back(array.lease);
 }
 
-Array Call::allocate(std::string_view name, const TensorView& shape, bool float32) const {
+Array Call::allocate_foreign(std::string_view name, const TensorView& wanted, nb::handle dtype) {
+  static constinit Imported empty("regard._arrays", "empty_on_gpu");
+  if (!is_asynchronous()) return allocate_dlpack(name, wanted);
+  const nb::object pooled = empty(first_.object, to_tuple(wanted.shape, wanted.rank), dtype);
+  if (!pooled.is_none()) return array(name, pooled, Access::scratch);
+  Array own = allocate_dlpack(name, wanted);
+  leases_.push_back(own.object);
+  return own;
+}
+
+Array Call::borrow_bytes(std::string_view name, std::size_t bytes) {
+  const TensorView wanted = TensorView::contiguous(
+      nullptr, DType::boolean, {static_cast<std::int64_t>(bytes)}, first_.view.device);
+  return allocate_foreign(name, wanted, nb::str("uint8"));
+}
+
+Array Call::allocate(std::string_view name, const TensorView& shape, bool float32) {
   if (first_.library == Library::dlpack) {
     TensorView wanted = shape;
     wanted.dtype = float32 ? DType::float32 : first_.view.dtype;
     wanted.device = first_.view.device;
-    return allocate_dlpack(name, wanted);
+    return allocate_foreign(name, wanted, float32 ? nb::object(nb::str("float32")) : nb::none());
   }
   static constinit Imported numpy_empty("numpy", "empty");
   static constinit Imported numpy_float32("numpy", "float32");
@@ -104,7 +138,7 @@ Array Call::allocate(std::string_view name, const TensorView& shape, bool float3
 }
 
 nb::object Call::deliver(const Array& result) const {
-  if (result.library == Library::dlpack) {
+  if (result.library == Library::dlpack && !result.lease.is_valid()) {
     static constinit Imported adopt("regard._arrays", "adopt");
     return adopt(first_.object, result.object);
   }
@@ -117,10 +151,6 @@ void Call::overwrote(const Array& array) const {
   static constinit Imported mark_written(kTorchModule, "mark_written");
   mark_written(nb::make_tuple(array.object));
   forbid_backward(array);
-}
-
-bool Call::is_asynchronous() const {
-  return first_.library == Library::torch && first_.view.device.type == DeviceType::cuda;
 }
 
 void Call::launched(const TensorView& written) {

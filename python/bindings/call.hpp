@@ -10,10 +10,14 @@
 
 namespace regard::python {
 
+/// From a handle, or an object that has one.
+Stream to_stream(nb::handle given);
+
 /// The first array, q, decides the device, the stream and the library of the results.
 class Call {
  public:
-  Call(std::string_view name, nb::handle first);
+  /// `stream` is the argument of that name.
+  Call(std::string_view name, nb::handle first, nb::handle stream);
 
   const Array& first() const { return first_; }
   Array& first() { return first_; }
@@ -29,7 +33,7 @@ class Call {
   void uses(const Array& array);
 
   /// A new row-major array of the first array's library, device and dtype, or of float32.
-  Array allocate(std::string_view name, const TensorView& shape, bool float32 = false) const;
+  Array allocate(std::string_view name, const TensorView& shape, bool float32 = false);
 
   /// After the work was launched: an array from `allocate`, ready to return.
   nb::object deliver(const Array& result) const;
@@ -37,8 +41,11 @@ class Call {
   /// After the work was launched: tells the caller's library that its array was written.
   void overwrote(const Array& array) const;
 
-  /// Whether GPU work goes on after the call has returned, as it does for PyTorch's tensors.
-  bool is_asynchronous() const;
+  /// Whether GPU work goes on after the call has returned, as it does on a known stream.
+  bool is_asynchronous() const { return asynchronous_; }
+
+  /// Scratch memory on a device, for a first array that is neither NumPy's nor PyTorch's.
+  Array borrow_bytes(std::string_view name, std::size_t bytes);
 
   /// Call it once the work was launched. Waits for it, unless the first array's library is known to
   /// keep order on `stream()`; then it keeps other libraries' arrays alive until the work is over.
@@ -48,10 +55,12 @@ class Call {
   void wait(const TensorView& any) const;
 
  private:
+  Array allocate_foreign(std::string_view name, const TensorView& wanted, nb::handle dtype);
   void forbid_backward(const Array& result) const;
 
   Array first_;
   Stream stream_ = nullptr;
+  bool asynchronous_ = false;
   std::vector<nb::object> differentiable_;
   std::vector<nb::object> leases_;
 };

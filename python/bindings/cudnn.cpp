@@ -13,7 +13,7 @@ namespace regard::python {
 namespace {
 
 void warm(nb::handle q, nb::handle k, nb::handle v, nb::handle max_batch, const nb::dict& options) {
-  Call call("q", q);
+  Call call("q", q, stream_among(options));
   const Array keys = call.array("k", k);
   const Array values = call.array("v", v);
   const ParsedOptions parsed = parse_options(call, options, Access::read);

@@ -25,8 +25,8 @@ struct StepArguments {
 
 /// `out` and `lse` are absent until they are given or allocated.
 struct Layer {
-  Layer(nb::handle q, nb::handle k, nb::handle v, Access keys = Access::read)
-      : call("q", q), k(call.array("k", k, keys)), v(call.array("v", v, keys)) {}
+  Layer(nb::handle q, nb::handle k, nb::handle v, nb::handle stream, Access keys = Access::read)
+      : call("q", q, stream), k(call.array("k", k, keys)), v(call.array("v", v, keys)) {}
 
   Tensors tensors() const { return {call.first().view, k.view, v.view, out.view, lse.view}; }
 

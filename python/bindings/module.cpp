@@ -54,6 +54,7 @@ NB_MODULE(_core, module) {
   bind_plugins(module);
   bind_cudnn(module);
   bind_tiles(module);
+  bind_xla(module);
   // Now, as its notices need the GIL, which a thread that waits for it later might hold.
   regard::Registry::global();
 }

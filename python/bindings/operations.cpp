@@ -15,8 +15,9 @@ namespace regard::python {
 namespace {
 
 void write_cache(nb::handle k, nb::handle v, nb::handle k_cache, nb::handle v_cache,
-                 nb::handle slots, nb::handle k_scale, nb::handle v_scale, nb::handle validate) {
-  Call call("k", k);
+                 nb::handle slots, nb::handle k_scale, nb::handle v_scale, nb::handle validate,
+                 nb::handle stream) {
+  Call call("k", k, stream);
   const Array values = call.array("v", v);
   const Array key_cache = call.array("k_cache", k_cache, Access::write);
   const Array value_cache = call.array("v_cache", v_cache, Access::write);
@@ -41,7 +42,7 @@ void write_cache(nb::handle k, nb::handle v, nb::handle k_cache, nb::handle v_ca
   call.overwrote(value_cache);
 }
 
-nb::object merge_parts(nb::handle outs, nb::handle lses) {
+nb::object merge_parts(nb::handle outs, nb::handle lses, nb::handle stream) {
   if (!is_list(outs)) wrong_type("outs", outs, "a list of arrays");
   if (!is_list(lses)) wrong_type("lses", lses, "a list of arrays");
   const std::size_t count = nb::len(outs);
@@ -50,7 +51,7 @@ nb::object merge_parts(nb::handle outs, nb::handle lses) {
   }
   if (count == 0) fail("outs is empty; merge needs at least one part");
 
-  Call call("outs[0]", outs[0]);
+  Call call("outs[0]", outs[0], stream);
   std::vector<Array> arrays;
   const auto take = [&](std::string_view name, nb::handle list, std::size_t index) {
     return arrays.emplace_back(call.array(concat(name, '[', index, ']'), list[index])).view;
@@ -73,9 +74,10 @@ nb::object merge_parts(nb::handle outs, nb::handle lses) {
 }
 
 nb::object rotate(nb::handle q, nb::handle k, nb::handle cos, nb::handle sin,
-                  nb::handle interleaved, nb::handle rotary_size, nb::handle inplace) {
+                  nb::handle interleaved, nb::handle rotary_size, nb::handle inplace,
+                  nb::handle stream) {
   const bool in_place = to_flag("inplace", inplace);
-  Call call("q", q);
+  Call call("q", q, stream);
   const Array keys = call.array("k", k);
   const Array cosines = call.array("cos", cos);
   const Array sines = call.array("sin", sin);
@@ -111,11 +113,12 @@ void bind_operations(nb::module_& module) {
   using nb::arg;
   module.def("write_kv", write_cache, arg("k").none(), arg("v").none(), arg("k_cache").none(),
              arg("v_cache").none(), arg("slots").none(), arg("k_scale").none(),
-             arg("v_scale").none(), arg("validate").none());
-  module.def("merge", merge_parts, arg("outs").none(), arg("lses").none());
+             arg("v_scale").none(), arg("validate").none(), arg("stream") = nb::none());
+  module.def("merge", merge_parts, arg("outs").none(), arg("lses").none(),
+             arg("stream") = nb::none());
   module.def("rotary", rotate, arg("q").none(), arg("k").none(), arg("cos").none(),
              arg("sin").none(), arg("interleaved").none(), arg("rotary_size").none(),
-             arg("inplace").none());
+             arg("inplace").none(), arg("stream") = nb::none());
 }
 
 }  // namespace regard::python

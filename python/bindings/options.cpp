@@ -47,13 +47,20 @@ bool set_option(Options& options, const Setter& set) {
 
 }  // namespace
 
+nb::handle stream_among(const nb::dict& options) {
+  static const nb::handle name = PyUnicode_InternFromString("stream");
+  PyObject* given = PyDict_GetItem(options.ptr(), name.ptr());
+  return given == nullptr ? Py_None : given;
+}
+
 ParsedOptions parse_options(Call& call, const nb::dict& given, Access access) {
   ParsedOptions parsed;
   for (const auto& [key, value] : given) {
     const std::string_view name = to_text("an option's name", key);
     if (name == "out") {
       parsed.out = nb::borrow(value);
-    } else if (!set_option(parsed.options, {call, access, name, value, parsed.arrays})) {
+    } else if (name != "stream" &&
+               !set_option(parsed.options, {call, access, name, value, parsed.arrays})) {
       const nb::object known = nb::str(", ").attr("join")(option_kinds());
       fail<InvalidType>("unknown option '", name, "'; known options: ", to_text("names", known));
     }
@@ -83,6 +90,7 @@ nb::dict option_kinds() {
     kinds[name] = kind_of(field, elements...);
   });
   kinds["out"] = "result";
+  kinds["stream"] = "stream";
   return kinds;
 }
 

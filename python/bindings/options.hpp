@@ -15,6 +15,9 @@ struct ParsedOptions {
   nb::object out = nb::none();
 };
 
+/// It is needed before any array is taken, so `parse_options` passes over it.
+nb::handle stream_among(const nb::dict& options);
+
 /// None stands for an option left out. An unknown name throws `InvalidType`.
 ParsedOptions parse_options(Call& call, const nb::dict& given, Access access);
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "bindings.hpp"
+#include "core/text.hpp"
 #include "gil.hpp"
 #include "in_flight.hpp"
 #include "layer.hpp"
@@ -27,14 +28,14 @@ nb::object run_once(Layer& layer, const nb::dict& options) {
 }
 
 nb::object attention(nb::handle q, nb::handle k, nb::handle v, const nb::dict& options) {
-  Layer layer(q, k, v);
+  Layer layer(q, k, v, stream_among(options));
   return run_once(layer, options);
 }
 
 nb::object step_once(nb::handle q, nb::handle k, nb::handle v, nb::handle new_k, nb::handle new_v,
                      nb::handle cos, nb::handle sin, nb::handle interleaved, nb::handle cached,
                      const nb::dict& options) {
-  Layer layer(q, k, v, Access::write);
+  Layer layer(q, k, v, stream_among(options), Access::write);
   layer.take_step({new_k, new_v, cos, sin, Py_None, interleaved, Py_None, cached});
   return run_once(layer, options);
 }
@@ -44,6 +45,7 @@ struct Planned {
   std::unique_ptr<Plan> plan;
   std::vector<Array> arrays;
   nb::object out;
+  nb::object stream;      // The argument, for the runs that give none.
   nb::object schedule{};  // A tensor, from the first `prepare` of a plan on PyTorch's GPU tensors.
 };
 
@@ -53,8 +55,9 @@ class BoundPlan {
  public:
   BoundPlan(std::shared_ptr<Planned> planned, const Call& call)
       : planned_(std::move(planned)),
-        asynchronous_(call.is_asynchronous()),
-        home_(queue_of(call.stream())) {}
+        library_(call.first().library),
+        home_(queue_of(call.stream())),
+        homeless_(library_ != Library::torch) {}
   BoundPlan(const BoundPlan&) = delete;
   BoundPlan& operator=(const BoundPlan&) = delete;
 
@@ -74,15 +77,24 @@ class BoundPlan {
     if (call.is_asynchronous()) used_on(call.stream());
   }
 
-  void prepare() {
+  nb::handle stream_or_planned(nb::handle given) const {
+    return given.is_none() ? nb::handle(planned_->stream) : given;
+  }
+
+  void prepare(nb::handle given) {
     for (const Array& array : planned_->arrays) check_unmoved(array);
-    Stream stream = asynchronous_ ? current_stream(device()) : nullptr;
-    if (asynchronous_) allocate_schedule(stream);
+    const bool on_gpu = device().type == DeviceType::cuda;
+    const bool follows_torch = on_gpu && library_ == Library::torch;
+    const nb::handle named = stream_or_planned(given);
+    if (!named.is_none() && (follows_torch || !on_gpu))
+      fail("stream was given, but the plan is for ", on_gpu ? "PyTorch tensors" : "no CUDA GPU");
+    Stream stream = named.is_none() ? nullptr : to_stream(named);
+    if (follows_torch) allocate_schedule(stream = current_stream(device()));
     {
       const Unlocked unlocked;
       planned_->plan->prepare(stream);
     }
-    if (asynchronous_) used_on(stream);
+    if (follows_torch || !named.is_none()) used_on(stream);
   }
 
  private:
@@ -96,7 +108,7 @@ class BoundPlan {
   }
 
   void used_on(Stream stream) {
-    if (const gpu::Queue queue = queue_of(stream); queue != home_ || two_homes_)
+    if (const gpu::Queue queue = queue_of(stream); queue != home_ || homeless_)
       elsewhere_.add(queue);
   }
 
@@ -108,32 +120,35 @@ class BoundPlan {
     if (planned_->schedule.is_valid()) return;  // Allocating let another thread in.
     plan.keep_schedule_in(memory.data, bytes);
     planned_->schedule = memory.owner;
-    two_homes_ = queue_of(stream) != home_;
+    homeless_ = queue_of(stream) != home_;
   }
 
   std::shared_ptr<Planned> planned_;
-  bool asynchronous_;
+  Library library_;
   gpu::Queue home_;
-  bool two_homes_ = false;  // The schedule was allocated on another queue.
+  bool homeless_;  // Some of its memory is not reused in the order of that queue.
   InFlight elsewhere_;
 };
 
 std::unique_ptr<BoundPlan> make_plan(nb::handle q, nb::handle k, nb::handle v,
                                      const nb::dict& options) {
-  Layer layer(q, k, v);
+  const nb::handle stream = stream_among(options);
+  Layer layer(q, k, v, stream);
   ParsedOptions parsed = layer.take_options(options, Access::hold);
-  const auto planned = std::make_shared<Planned>(nullptr, std::move(parsed.arrays), parsed.out);
+  const auto planned =
+      std::make_shared<Planned>(nullptr, std::move(parsed.arrays), parsed.out, nb::borrow(stream));
   {
     const Lender lender = layer.lend(planned->arrays);
     const Unlocked unlocked;
     planned->plan = regard::plan(layer.tensors(), parsed.options, layer.call.stream());
   }
   auto bound = std::make_unique<BoundPlan>(planned, layer.call);
-  // A DLPack array was made ready for this stream alone, but runs may go on any.
+  // A DLPack array was made ready for this stream alone, but runs may go on any. A caller who names
+  // streams orders them.
   const auto leased = std::ranges::find_if(planned->arrays, [](const Array& array) {
     return array.lease.is_valid() && array.view.elements() != 0;
   });
-  if (leased != planned->arrays.end() && !bound->was_planned_in_capture())
+  if (leased != planned->arrays.end() && stream.is_none() && !bound->was_planned_in_capture())
     layer.call.wait(leased->view);
   return bound;
 }
@@ -150,16 +165,16 @@ nb::object run_bound(BoundPlan& bound, Layer& layer, nb::handle out, nb::handle 
 }
 
 nb::object call_plan(BoundPlan& bound, nb::handle q, nb::handle k, nb::handle v, nb::handle out,
-                     nb::handle workspace) {
-  Layer layer(q, k, v);
+                     nb::handle workspace, nb::handle stream) {
+  Layer layer(q, k, v, bound.stream_or_planned(stream));
   return run_bound(bound, layer, out, workspace);
 }
 
 nb::object step_plan(BoundPlan& bound, nb::handle q, nb::handle k, nb::handle v, nb::handle new_k,
                      nb::handle new_v, nb::handle cos, nb::handle sin, nb::handle positions,
                      nb::handle interleaved, nb::handle rotary_start, nb::handle out,
-                     nb::handle workspace) {
-  Layer layer(q, k, v, Access::write);
+                     nb::handle workspace, nb::handle stream) {
+  Layer layer(q, k, v, bound.stream_or_planned(stream), Access::write);
   layer.take_step({new_k, new_v, cos, sin, positions, interleaved, rotary_start, Py_None});
   return run_bound(bound, layer, out, workspace);
 }
@@ -171,7 +186,7 @@ bool same_layout(const TensorView& a, const TensorView& b) {
 
 /// Transposing three tensors in PyTorch would cost more than all the rest of a call.
 nb::object run_head_major(BoundPlan& bound, nb::handle q, nb::handle k, nb::handle v) {
-  Layer layer(q, k, v);
+  Layer layer(q, k, v, Py_None);
   for (TensorView* view : {&layer.call.first().view, &layer.k.view, &layer.v.view}) {
     std::swap(view->shape[1], view->shape[2]);
     std::swap(view->strides[1], view->strides[2]);
@@ -189,15 +204,15 @@ void bind_plan(nb::module_& module) {
   nb::class_<BoundPlan>(module, "Plan", nb::is_generic(), nb::is_weak_referenceable(),
                         "A backend and schedule for one batch, made by `regard.plan`.")
       .def("__call__", call_plan, arg("q").none(), arg("k").none(), arg("v").none(), nb::kw_only(),
-           arg("out") = nb::none(), arg("workspace") = nb::none(),
+           arg("out") = nb::none(), arg("workspace") = nb::none(), arg("stream") = nb::none(),
            "Run on arrays of the planned shapes and dtypes.")
       .def("step", step_plan, arg("q").none(), arg("k").none(), arg("v").none(),
            arg("new_k").none(), arg("new_v") = nb::none(), nb::kw_only(), arg("cos") = nb::none(),
            arg("sin") = nb::none(), arg("positions") = nb::none(),
            arg("interleaved").none() = false, arg("rotary_start").none() = 0,
-           arg("out") = nb::none(), arg("workspace") = nb::none(),
+           arg("out") = nb::none(), arg("workspace") = nb::none(), arg("stream") = nb::none(),
            "Turn q and new_k, store new_k and new_v in k and v, and run.")
-      .def("prepare", &BoundPlan::prepare,
+      .def("prepare", &BoundPlan::prepare, nb::kw_only(), arg("stream") = nb::none(),
            "Make the schedule for the runs that follow. Repeat it when lengths or tables change.")
       .def_prop_ro(
           "backend", [](const BoundPlan& self) { return self->plan->selection().backend; },

@@ -45,7 +45,7 @@ struct Candidates {
              const nb::dict& options, const std::vector<std::array<double, 3>>& sequences,
              int multiprocessors)
       : menu(menu_of(backend)), device{.compute_capability = 90, .cores = multiprocessors} {
-    Call call("q", q);
+    Call call("q", q, Py_None);
     request = make_request({call.first().view, call.array("k", k).view, call.array("v", v).view},
                            parse_options(call, options, Access::read).options);
     listed = gpu::list_candidates(menu, request, device);

@@ -81,18 +81,17 @@ Workspace::Workspace(Call& call, nb::handle given, std::size_t bytes)
     buffer_ = std::move(block.buffer);
     execution_.workspace = buffer_.get();
     execution_.workspace_bytes = block.bytes;
-    pooled_ = true;
   } else if (q.library == Library::torch) {
     scratch_ = gpu_scratch(q, bytes, call.stream());
     execution_.workspace = scratch_.data;
   } else {
-    buffer_ = platform(q.view.device).allocate(bytes);
-    execution_.workspace = buffer_.get();
+    borrowed_ = call.borrow_bytes("workspace", bytes);
+    execution_.workspace = borrowed_.view.data;
   }
 }
 
 Workspace::~Workspace() {
-  if (pooled_) host_pool().put({std::move(buffer_), execution_.workspace_bytes});
+  if (buffer_) host_pool().put({std::move(buffer_), execution_.workspace_bytes});
 }
 
 void Workspace::check_apart_from(const Array& other) const {

@@ -27,8 +27,8 @@ class Workspace {
   Execution execution_;
   Array given_;
   Scratch scratch_{};
-  Buffer buffer_;
-  bool pooled_ = false;
+  Array borrowed_;
+  Buffer buffer_;  // From the pool.
 };
 
 }  // namespace regard::python

@@ -31,6 +31,16 @@ def _is_traced(first: object) -> TypeGuard[Tensor]:
     )
 
 
+def _is_traced_by_jax(*arguments: object) -> bool:
+    tracer = getattr(sys.modules.get("jax.core"), "Tracer", ())
+    return any(isinstance(argument, tracer) for argument in arguments)
+
+
+def _refuse_stream(stream: object) -> None:
+    if stream is not None:
+        raise ValueError("stream was given, but PyTorch's tensors follow torch.cuda.stream")
+
+
 @overload
 def attention(
     q: ArrayT, k: Array, v: Array, *, return_lse: Literal[False] = False, **options: Unpack[Options]
@@ -67,7 +77,12 @@ def attention(q: Array, k: Array, v: Array, **options: Any) -> Any:
     if _is_traced(q):
         from regard import _traced
 
+        _refuse_stream(options.pop("stream", None))
         return _traced.attention(q, k, v, options)
+    if "jax" in sys.modules and _is_traced_by_jax(q, k, v, *options.values()):
+        from regard import _jax
+
+        return _jax.attention(q, k, v, options)
     return (_record if _record.open_records else _core).attention(q, k, v, options)
 
 
@@ -103,6 +118,7 @@ def write_kv(
     k_scale: float | ArrayOrList | None = None,
     v_scale: float | ArrayOrList | None = None,
     validate: bool = False,
+    stream: object = None,
 ) -> None:
     """Write new keys and values into a paged cache.
 
@@ -115,27 +131,32 @@ def write_kv(
         k_scale: stored = real / scale; a number or `[kv_heads]`.
         v_scale: Likewise.
         validate: Check slots that lie on a GPU, at the cost of a sync.
+        stream: As for `attention`.
     """
     if _is_traced(k):
         from regard import _traced
 
+        _refuse_stream(stream)
         _traced.write_kv(
             k, v, k_cache, v_cache, slots, k_scale=k_scale, v_scale=v_scale, validate=validate
         )
     else:
-        _core.write_kv(k, v, k_cache, v_cache, slots, k_scale, v_scale, validate)
+        _core.write_kv(k, v, k_cache, v_cache, slots, k_scale, v_scale, validate, stream)
 
 
-def merge(outs: Sequence[ArrayT], lses: Sequence[Array]) -> tuple[ArrayT, ArrayT]:
+def merge(
+    outs: Sequence[ArrayT], lses: Sequence[Array], *, stream: object = None
+) -> tuple[ArrayT, ArrayT]:
     """Join attention over disjoint sets of keys, and return `(out, lse)` over all of them.
 
-    A part whose log-sum-exp is -inf adds nothing.
+    A part whose log-sum-exp is -inf adds nothing. `stream` is as for `attention`.
     """
     if isinstance(outs, (list, tuple)) and len(outs) > 0 and _is_traced(outs[0]):
         from regard import _traced
 
+        _refuse_stream(stream)
         return _traced.merge(outs, lses)
-    return _core.merge(outs, lses)
+    return _core.merge(outs, lses, stream)
 
 
 def rotary(
@@ -147,6 +168,7 @@ def rotary(
     interleaved: bool = False,
     rotary_size: int | None = None,
     inplace: bool = False,
+    stream: object = None,
 ) -> tuple[ArrayT, ArrayT]:
     """Apply the rotary position embedding to q and k in one pass, and return both.
 
@@ -162,11 +184,13 @@ def rotary(
         interleaved: Pair i is elements `2i` and `2i + 1`, not `i` and `i + rotary_size / 2`.
         rotary_size: How many leading elements of a head turn; by default all.
         inplace: Overwrite q and k, and return them.
+        stream: As for `attention`.
     """
     if _is_traced(q):
         from regard import _traced
 
+        _refuse_stream(stream)
         return _traced.rotary(
             q, k, cos, sin, inplace, interleaved=interleaved, rotary_size=rotary_size
         )
-    return _core.rotary(q, k, cos, sin, interleaved, rotary_size, inplace)
+    return _core.rotary(q, k, cos, sin, interleaved, rotary_size, inplace, stream)

@@ -59,6 +59,38 @@ def export_capsule(name: str, array: Any, stream: int) -> object:
         raise TypeError(f"{name} cannot be exported through DLPack: {error}") from error
 
 
+def stream_handle(stream: Any) -> int:
+    """Return the address of a CUDA stream, which is given as one or as an object that has one."""
+    if hasattr(stream, "__cuda_stream__"):
+        handle = stream.__cuda_stream__()[1]
+    else:  # PyTorch's name for it, and CuPy's.
+        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if not isinstance(handle, int) or isinstance(handle, bool) or not 0 <= handle < 2**64:
+        raise TypeError(f"stream is {stream!r}; expected a CUDA stream or its handle")
+    return handle
+
+
+def _cupy_of(array: object) -> Any:
+    cupy = sys.modules.get("cupy")
+    return cupy if isinstance(array, getattr(cupy, "ndarray", ())) else None
+
+
+def capturing_stream(array: Any) -> object:
+    """Return the current stream of the array's library, if it is known to be capturing a graph."""
+    if (cupy := _cupy_of(array)) is None:
+        return None
+    stream = cupy.cuda.get_current_stream(array.device.id)
+    return stream if stream.ptr != 0 and stream.is_capturing() else None
+
+
+def empty_on_gpu(like: Any, shape: tuple[int, ...], dtype: str | None) -> object:
+    """Allocate from the pool of `like`'s library, if it is known to have one."""
+    if (cupy := _cupy_of(like)) is None:
+        return None
+    with like.device:
+        return cupy.empty(shape, dtype or like.dtype)
+
+
 def adopt(like: Any, result: object) -> object:
     """Return `result`, a bare DLPack array, as an array of `like`'s library if it has one."""
     if hasattr(like, "__array_namespace__"):

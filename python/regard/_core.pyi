@@ -87,6 +87,7 @@ class Plan(Generic[_Result_co]):
         *,
         out: Array | None = None,
         workspace: Array | None = None,
+        stream: object = None,
     ) -> _Result_co:
         """Run on arrays of the planned shapes and dtypes.
 
@@ -108,13 +109,14 @@ class Plan(Generic[_Result_co]):
         rotary_start: int = 0,
         out: Array | None = None,
         workspace: Array | None = None,
+        stream: object = None,
     ) -> _Result_co:
         """Turn q and new_k, store new_k and new_v in the caches k and v, and run.
 
         Each query brings one key, which its sequence's length already counts. `cos` and `sin` are
         `[positions, pairs]`; a token's row is its key's number, unless `positions` gives another.
         """
-    def prepare(self) -> None:
+    def prepare(self, *, stream: object = None) -> None:
         """Make the schedule for the runs that follow, and find the blocks that sequences share.
 
         From then on, call it whenever the lengths, offsets or block table change.
@@ -160,6 +162,7 @@ def step(
     options: dict[str, Any],
 ) -> Any: ...
 def plan(q: Array, k: Array, v: Array, options: dict[str, Any]) -> Plan[Any]: ...
+def xla_handler(on_gpu: bool) -> object: ...
 def option_kinds() -> dict[str, str]: ...
 def run_head_major(plan: Plan[ArrayT], q: Array, k: Array, v: Array) -> ArrayT | None: ...
 def write_kv(
@@ -171,8 +174,11 @@ def write_kv(
     k_scale: float | ArrayOrList | None,
     v_scale: float | ArrayOrList | None,
     validate: bool,
+    stream: object = None,
 ) -> None: ...
-def merge(outs: Sequence[ArrayT], lses: Sequence[Array]) -> tuple[ArrayT, ArrayT]: ...
+def merge(
+    outs: Sequence[ArrayT], lses: Sequence[Array], stream: object = None
+) -> tuple[ArrayT, ArrayT]: ...
 def rotary(
     q: ArrayT,
     k: ArrayT,
@@ -181,6 +187,7 @@ def rotary(
     interleaved: bool,
     rotary_size: int | None,
     inplace: bool,
+    stream: object = None,
 ) -> tuple[ArrayT, ArrayT]: ...
 def select(
     config: Config,

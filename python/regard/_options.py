@@ -50,6 +50,8 @@ class Options(TypedDict, total=False):
         out: Write the result here. A plan does so at each run that names no other `out`.
         batch_invariant: The same bits whatever else is in the batch.
         validate: Check indices that lie on a GPU, at the cost of a sync.
+        stream: For GPU arrays that are not PyTorch's, a CUDA stream or its handle. The work goes
+            there, and the call waits for nothing.
     """
 
     cu_seqlens_q: ArrayOrList | None
@@ -78,3 +80,4 @@ class Options(TypedDict, total=False):
     out: Array | None
     batch_invariant: bool
     validate: bool
+    stream: object

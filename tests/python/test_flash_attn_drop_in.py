@@ -110,6 +110,27 @@ def test_varlen(paged, options):
     assert_close(found, (torch.cat(outs), torch.cat(lses, 1), torch.empty(0)))
 
 
+@pytest.mark.parametrize(
+    "window", [(2, 1), [2, 1], torch.tensor([2, 1]), tuple(torch.tensor([2, 1]))]
+)
+def test_stacked_operands_and_every_form_of_a_window(window):
+    qkv, offsets = torch.randn(2, 5, 3, 4, 8), int32([0, 5, 10])
+    wanted = flash_attn_func(*qkv.unbind(2), 0.0, 0.3, False, (2, 1), 2.0, SLOPES, False, True)
+    tail, rows = (0.0, 0.3, False, window, 2.0, SLOPES, False, True), qkv.flatten(0, 1)
+    package = regard.flash_attn
+    assert_close(package.flash_attn_qkvpacked_func(qkv, *tail), wanted)
+    assert_close(package.flash_attn_kvpacked_func(qkv[:, :, 0], qkv[:, :, 1:], *tail), wanted)
+    for out, lse, _ in (
+        package.flash_attn_varlen_qkvpacked_func(rows, offsets, 5, *tail),
+        package.flash_attn_varlen_kvpacked_func(
+            rows[:, 0], rows[:, 1:], offsets, offsets, 5, 5, *tail
+        ),
+    ):
+        assert_close((out, lse), (wanted[0].flatten(0, 1), wanted[1].transpose(0, 1).flatten(1)))
+    with pytest.raises(ValueError, match=r"qkv has shape .*expected \[batch, tokens, 3, heads"):
+        package.flash_attn_qkvpacked_func(qkv[:, :, 1:])
+
+
 def test_dropout_is_refused():
     x, offsets = torch.ones(1, 2, 1, 8), int32([0, 2])
     with pytest.raises(ValueError, match=r"dropout_p is 0\.1"):

@@ -34,6 +34,7 @@ ANNOTATIONS = dict.fromkeys(ARRAYS, _options.ArrayOrList) | {
     "integer": int,
     "flag": bool,
     "result": _options.Array,
+    "stream": object,
 }
 
 # For each option, a value that asks for something, in a call of two sequences of up to 4 tokens.
@@ -65,6 +66,7 @@ SAMPLES = {
     "batch_invariant": True,
     "validate": True,
     "out": np.zeros((2, 4, 1, 8), np.float32),
+    "stream": None,  # Any other needs a GPU.
 }
 NEEDS = {
     "cu_seqlens_k": "cu_seqlens_q",
@@ -74,7 +76,7 @@ NEEDS = {
 }
 
 # Selection or the core deals with these, so a backend in Python is not given them.
-NOT_FOR_BACKENDS = {"attn_type", "backend", "vision", "validate", "out"}
+NOT_FOR_BACKENDS = {"attn_type", "backend", "vision", "validate", "out", "stream"}
 # Every backend has always had these, or declares them otherwise than as a feature.
 WITHOUT_A_FEATURE = NOT_FOR_BACKENDS | {
     *("cu_seqlens_q", "cu_seqlens_k", "seq_lens", "block_table"),
@@ -148,7 +150,7 @@ def test_the_typed_dictionary_has_every_option_with_its_type_and_meaning():
 
 
 def test_the_pytorch_operator_has_every_option_with_its_type():
-    wanted = {name: SCHEMA_TYPES[kind] for name, kind in KINDS.items() if name != "out"}
+    wanted = {name: SCHEMA_TYPES[KINDS[name]] for name in KINDS.keys() - {"out", "stream"}}
     wanted |= {f"{name}s": "Tensor" for name, kind in KINDS.items() if kind == "scale"}
     assert wanted == _ops.ATTENTION_OPTIONS
 

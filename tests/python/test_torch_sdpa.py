@@ -7,6 +7,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as original
 from torch.testing import assert_close
 
+import regard
 from regard.torch import scaled_dot_product_attention as sdpa
 
 
@@ -137,6 +138,45 @@ def test_backward_raises():
     out = sdpa(q, k, v, torch.zeros(5, 7, requires_grad=True))
     with pytest.raises(RuntimeError, match="no backward pass"):
         out.sum().backward()
+
+
+@pytest.mark.parametrize("axes", [(0, 0, 0, 0), (1, None, None, None), (None, 2, 0, 1)])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_vmap(axes, is_causal, device):
+    def stacked(x, axis):
+        return x if axis is None else torch.stack([x, -x, x * 2], axis)
+
+    operands = [
+        stacked(x, axis).to(device)
+        for x, axis in zip((*qkv(), torch.randn(5, 7)), axes, strict=True)
+    ]
+
+    def mapped(function):
+        def call(q, k, v, mask):
+            return function(q, k, v, None if is_causal else mask, is_causal=is_causal)
+
+        return torch.vmap(call, axes)(*operands)
+
+    with sdpa_kernel(SDPBackend.MATH), regard.record() as calls:
+        assert_close(mapped(sdpa), mapped(original))
+    assert len(calls) == 1
+
+
+def test_vmap_within_vmap_and_under_compile():
+    operands = qkv((3, 2, 4))
+    assert_close(torch.vmap(torch.vmap(sdpa))(*operands), original(*operands))
+    compiled = torch.compile(torch.vmap(sdpa), fullgraph=True, backend="aot_eager")
+    assert_close(compiled(*operands), original(*operands))
+
+
+def test_vmap_over_calls_with_lengths():
+    x, lengths = torch.randn(3, 2, 6, 1, 8), torch.tensor([[6, 2], [1, 3], [4, 4]])
+
+    def call(x, lengths):
+        return regard.attention(x, x, x, seq_lens=lengths, return_lse=True)
+
+    expected = map(torch.stack, zip(*map(call, x, lengths), strict=True))
+    assert_close(torch.vmap(call)(x, lengths), tuple(expected))
 
 
 def test_compiled():
