@@ -33,6 +33,8 @@ enum class Feature : std::uint8_t {
   lse,
   batch_invariant,
   unaligned,
+  block_mask,
+  sequence_alibi,  // Slopes for each sequence. It comes with `alibi`.
 };
 
 std::string_view name_of(Feature feature);
@@ -74,8 +76,12 @@ class EnumSet {
   std::uint64_t bits_ = 0;
 };
 
-/// Every feature that this release knows.
+/// Every feature up to `unaligned`. A backend that declares this was written for those, so later
+/// ones are left out, and have to be named.
 EnumSet<Feature> all_features();
+
+/// Every feature that this release knows.
+EnumSet<Feature> known_features();
 
 EnumSet<Feature> required_features(const Config& config);
 

@@ -50,6 +50,8 @@ struct Config {
   bool return_lse = false;
   bool batch_invariant = false;
   bool unaligned = false;  // Some row of q, k, v or out is not contiguous on a 16-byte boundary.
+  bool has_block_mask = false;
+  bool has_sequence_alibi = false;  // The slopes differ from sequence to sequence.
 
   bool operator==(const Config&) const = default;
 };
@@ -61,7 +63,7 @@ constexpr void for_each_field(ConfigRef& config, Visit visit) {
   auto& [head_size, value_size, num_heads, num_kv_heads, dtype, kv_cache_dtype, block_size,
          attn_type, causal, vision, use_mla, has_sink, use_sparse, use_mm_prefix, has_window,
          has_softcap, has_alibi, has_mask, has_kv_scale, has_padding, return_lse, batch_invariant,
-         unaligned] = config;
+         unaligned, has_block_mask, has_sequence_alibi] = config;
   visit("head_size", head_size);
   visit("value_size", value_size);
   visit("num_heads", num_heads);
@@ -85,6 +87,8 @@ constexpr void for_each_field(ConfigRef& config, Visit visit) {
   visit("return_lse", return_lse);
   visit("batch_invariant", batch_invariant);
   visit("unaligned", unaligned);
+  visit("has_block_mask", has_block_mask);
+  visit("has_sequence_alibi", has_sequence_alibi);
 }
 
 /// Throws `InvalidArgument` for a config that describes no attention.

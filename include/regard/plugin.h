@@ -67,6 +67,8 @@ enum {
   REGARD_FEATURE_LSE,
   REGARD_FEATURE_BATCH_INVARIANT,
   REGARD_FEATURE_UNALIGNED, /* Without it, rows are contiguous and start on 16-byte boundaries. */
+  REGARD_FEATURE_BLOCK_MASK,
+  REGARD_FEATURE_SEQUENCE_ALIBI, /* `alibi_slopes` is [batch, heads]. */
   REGARD_FEATURE_COUNT
 };
 
@@ -153,6 +155,10 @@ typedef struct RegardRequest {
   double v_scale;
   const RegardTensor* k_scales; /* [kv_heads], in place of `k_scale`. */
   const RegardTensor* v_scales;
+  /* Not in every host: read these only if `features` has REGARD_FEATURE_BLOCK_MASK. */
+  const RegardTensor* block_mask; /* Boolean, [batch, heads, query blocks, key blocks]. */
+  int64_t block_mask_rows;
+  int64_t block_mask_keys;
 } RegardRequest;
 
 /* The host gives this zeroed, and `plan` fills in what it needs. */

@@ -34,6 +34,14 @@ struct Window {
   bool operator==(const Window&) const = default;
 };
 
+/// The queries and the keys that one entry of `block_mask` stands for. Zeros mean left out.
+struct BlockMaskSize {
+  std::int64_t rows = 0;
+  std::int64_t keys = 0;
+
+  bool operator==(const BlockMaskSize&) const = default;
+};
+
 /// real = stored × scale: one number, or an array of one or `kv_heads` floats.
 struct KvScale {
   double value = 1;
@@ -71,6 +79,8 @@ struct Options {
   bool return_lse = false;
   bool batch_invariant = false;
   bool validate = false;
+  TensorView block_mask{};
+  BlockMaskSize block_mask_size{};
 };
 
 enum class Layout : std::uint8_t { dense, ragged, paged };
@@ -101,15 +111,17 @@ struct Batch {
   Sequences keys{};
   TensorView block_table{};  // [batch, blocks]
   double scale = 1;
-  Window window{};             // As given: `Config::causal` is not folded in. Sides are under 2^62.
-  double softcap = 0;          // 0: none.
-  TensorView alibi_slopes{};   // [heads], any float dtype.
-  TensorView sinks{};          // [heads], any float dtype.
-  TensorView mask{};           // [batch, heads, queries, keys]; a broadcast axis has stride 0.
+  Window window{};            // As given: `Config::causal` is not folded in. Sides are under 2^62.
+  double softcap = 0;         // 0: none.
+  TensorView alibi_slopes{};  // [heads], any float dtype; [batch, heads] with `has_sequence_alibi`.
+  TensorView sinks{};         // [heads], any float dtype.
+  TensorView mask{};          // [batch, heads, queries, keys]; a broadcast axis has stride 0.
   TensorView prefix_ranges{};  // [batch, n, 2]
   TensorView indices{};        // [batch, tokens, top_k], its rows found as q's are.
   KvScale k_scale{};           // `per_head`, if present, is [kv_heads].
   KvScale v_scale{};
+  TensorView block_mask{};  // Boolean, and laid out as `mask` is, in blocks.
+  BlockMaskSize block_mask_size{};
 };
 
 struct Request {

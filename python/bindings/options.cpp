@@ -25,6 +25,7 @@ struct Setter {
   void operator()(double& field) const { field = to_real(name, value); }
   void operator()(std::int64_t& field) const { field = to_integer(name, value); }
   void operator()(Window& field) const { field = to_window(name, value); }
+  void operator()(BlockMaskSize& field) const { field = to_block_mask_size(name, value); }
   void operator()(AttnType& field) const { field = parse_attn_type(to_text(name, value)); }
   void operator()(std::string& backend) const { backend = to_backend(value); }
 
@@ -76,7 +77,8 @@ nb::dict option_kinds() {
                                              : "reals_or_flags";
       },
       [](const KvScale&) { return "scale"; },
-      [](const Window&) { return "window"; },
+      [](const Window&) { return "pair"; },
+      [](const BlockMaskSize&) { return "pair"; },
       [](const std::optional<double>&) { return "number"; },
       [](const std::optional<std::int64_t>&) { return "integer"; },
       [](const std::optional<bool>&) { return "flag"; },

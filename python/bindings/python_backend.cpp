@@ -79,6 +79,10 @@ nb::dict to_python(Options options) {
                         if (window != Window{})
                           given[name] = nb::make_tuple(window.left, window.right);
                       },
+                      [&](const char* name, const BlockMaskSize& size) {
+                        if (size != BlockMaskSize{})
+                          given[name] = nb::make_tuple(size.rows, size.keys);
+                      },
                       [&]<class Value>(const char* name, const std::optional<Value>& value) {
                         if (value) given[name] = *value;
                       },

@@ -86,6 +86,14 @@ Window to_window(std::string_view name, nb::handle value) {
   return {to_integer("window[0]", value[0]), to_integer("window[1]", value[1])};
 }
 
+BlockMaskSize to_block_mask_size(std::string_view name, nb::handle value) {
+  if (!is_list(value) || nb::len(value) != 2) wrong_type(name, value, "a pair, (rows, keys)");
+  const BlockMaskSize size{to_integer("block_mask_size[0]", value[0]),
+                           to_integer("block_mask_size[1]", value[1])};
+  if (size == BlockMaskSize{}) fail(name, " is (0, 0); each must be at least 1");
+  return size;
+}
+
 std::string to_backend(nb::handle value) {
   if (value.is_none()) return {};
   const std::string_view name = to_text("backend", value);

@@ -34,6 +34,7 @@ std::string_view to_text(std::string_view name, nb::handle value);
 DType to_dtype(std::string_view name, nb::handle value);
 
 Window to_window(std::string_view name, nb::handle value);
+BlockMaskSize to_block_mask_size(std::string_view name, nb::handle value);
 
 /// A backend's name, as given; empty for None.
 std::string to_backend(nb::handle value);

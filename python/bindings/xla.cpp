@@ -5,6 +5,7 @@
 #include "xla.hpp"
 
 #include <algorithm>
+#include <concepts>
 #include <exception>
 #include <new>
 #include <optional>
@@ -111,7 +112,9 @@ class Frame {
     if (const auto* text = attribute<xla::Text>(name, xla::kStringAttribute))
       field = parse_attn_type(text->view());
   }
-  void read(std::string_view name, Window& field) const {
+  template <class Pair>
+    requires std::same_as<Pair, Window> || std::same_as<Pair, BlockMaskSize>
+  void read(std::string_view name, Pair& field) const {
     const auto* pair = attribute<xla::Vector>(name, xla::kArrayAttribute);
     if (pair == nullptr) return;
     if (pair->length != 2 || dtype_of(name, pair->dtype) != DType::int64)

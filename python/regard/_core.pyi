@@ -40,6 +40,8 @@ class Config:
     return_lse: Final[bool]
     batch_invariant: Final[bool]
     unaligned: Final[bool]
+    has_block_mask: Final[bool]
+    has_sequence_alibi: Final[bool]
     def __init__(
         self,
         *,
@@ -66,6 +68,8 @@ class Config:
         return_lse: bool = False,
         batch_invariant: bool = False,
         unaligned: bool = False,
+        has_block_mask: bool = False,
+        has_sequence_alibi: bool = False,
     ) -> None: ...
 
 class Sizes:

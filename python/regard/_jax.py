@@ -29,9 +29,9 @@ def _constant(name: str, value: Any) -> Any:
     try:
         if kind == "integer":
             return np.int64(operator.index(value))
-        if kind == "window":
-            left, right = map(operator.index, value)
-            return np.array([left, right], np.int64)
+        if kind == "pair":
+            first, second = map(operator.index, value)
+            return np.array([first, second], np.int64)
     except (TypeError, ValueError):
         pass
     raise TypeError(f"{name} is {value!r}; while JAX traces, it must be a constant {kind}")

@@ -39,6 +39,8 @@ ATTENTION_OPTIONS = {
     "return_lse": "bool",
     "batch_invariant": "bool",
     "validate": "bool",
+    "block_mask": "Tensor",
+    "block_mask_size": "SymInt[]",
 }
 _WRITE_OPTIONS = {**_SCALES, "validate": "bool"}
 _ROTARY_OPTIONS = {"interleaved": "bool", "rotary_size": "SymInt"}

@@ -35,9 +35,12 @@ class Options(TypedDict, total=False):
         scale: By default `head_size ** -0.5`.
         window: `(left, right)`: keys p - left to p + right, both included; -1 is unbounded.
         softcap: c in `c * tanh(score / c)`.
-        alibi_slopes: `[heads]`; adds `-slope * abs(p - j)`.
+        alibi_slopes: `[heads]` or `[batch, heads]`; adds `-slope * abs(p - j)`.
         sinks: `[heads]`; a logit that joins only the softmax denominator.
         mask: Boolean (true is visible) or additive; broadcasts to `[batch, heads, q_len, kv_len]`.
+        block_mask: Boolean, broadcasting to `[batch, heads, ceil(q_len / rows),
+            ceil(kv_len / keys)]`; false hides the block.
+        block_mask_size: Its `(rows, keys)`.
         prefix_ranges: `[batch, n, 2]`, half-open; tokens in one range see each other despite
             `causal` and `window`.
         indices: `[q_tokens, top_k]` key positions that each query sees; -1 is skipped.
@@ -69,6 +72,8 @@ class Options(TypedDict, total=False):
     alibi_slopes: ArrayOrList | None
     sinks: ArrayOrList | None
     mask: ArrayOrList | None
+    block_mask: ArrayOrList | None
+    block_mask_size: tuple[int, int] | None
     prefix_ranges: ArrayOrList | None
     indices: ArrayOrList | None
     k_scale: float | ArrayOrList | None

@@ -29,9 +29,9 @@ def _tensor_or_list(name: str, array: Any, like: Tensor) -> Tensor:
     if not isinstance(array, (list, tuple)):
         return _tensor(name, array)
     tensor = torch.tensor(array, device=like.device)
-    if name in _PER_HEAD or (name == "mask" and tensor.is_floating_point()):
+    if name in _PER_HEAD or (name.endswith("mask") and tensor.is_floating_point()):
         return torch.tensor(array, dtype=torch.float64, device=like.device)
-    return tensor.long() if name != "mask" and tensor.numel() == 0 else tensor
+    return tensor.long() if not name.endswith("mask") and tensor.numel() == 0 else tensor
 
 
 def _arguments(options: dict[str, Any], like: Tensor) -> dict[str, Any]:

@@ -50,7 +50,9 @@ Options callers_options(const Request& request) {
           .vision = config.vision,
           .return_lse = config.return_lse,
           .batch_invariant = config.batch_invariant,
-          .validate = request.validate};
+          .validate = request.validate,
+          .block_mask = batch.block_mask,
+          .block_mask_size = batch.block_mask_size};
 }
 
 }  // namespace regard

@@ -21,7 +21,7 @@ bool flag(const Config& config) {
   return config.*kFlag;
 }
 
-constexpr std::array<FeatureRow, 15> kFeatures{{
+constexpr std::array<FeatureRow, 17> kFeatures{{
     {Feature::causal_override, "causal_override", "a causal setting other than attn_type's default",
      [](const Config& c) { return c.causal != (c.attn_type == AttnType::decoder); }},
     {Feature::value_size, "value_size", "a value_size other than head_size",
@@ -45,6 +45,10 @@ constexpr std::array<FeatureRow, 15> kFeatures{{
     {Feature::unaligned, "unaligned",
      "a row that is not contiguous on a 16-byte boundary (unaligned=True)",
      flag<&Config::unaligned>},
+    {Feature::block_mask, "block_mask", "block_mask (has_block_mask=True)",
+     flag<&Config::has_block_mask>},
+    {Feature::sequence_alibi, "sequence_alibi",
+     "alibi_slopes for each sequence (has_sequence_alibi=True)", flag<&Config::has_sequence_alibi>},
 }};
 
 constexpr bool features_are_in_order() {
@@ -74,10 +78,14 @@ Feature parse_feature(std::string_view name) {
   for (const FeatureRow& row : kFeatures) {
     if (row.name == name) return row.feature;
   }
-  fail("a feature is '", name, "'; known features: ", offered(all_features()));
+  fail("a feature is '", name, "'; known features: ", offered(known_features()));
 }
 
 EnumSet<Feature> all_features() {
+  return EnumSet<Feature>::from_bits(2 * EnumSet<Feature>{Feature::unaligned}.bits() - 1);
+}
+
+EnumSet<Feature> known_features() {
   EnumSet<Feature> features;
   for (const FeatureRow& row : kFeatures) features.insert(row.feature);
   return features;

@@ -98,12 +98,15 @@ void check_sparse_indices(const Batch& batch, std::int64_t sequence) {
   }
 }
 
-void check_mask_covers(const Batch& batch, std::int64_t sequence) {
+void check_covers(std::string_view name, const TensorView& mask, BlockMaskSize entry,
+                  const Batch& batch, std::int64_t sequence) {
   const std::int64_t queries = batch.queries.span(sequence).length;
   const std::int64_t keys = batch.keys.span(sequence).length;
-  if (queries > batch.mask.shape[2] || keys > batch.mask.shape[3]) {
-    fail("mask covers ", batch.mask.shape[2], " queries and ", batch.mask.shape[3],
-         " keys, but sequence ", sequence, " has ", queries, " and ", keys);
+  const std::int64_t rows = std::min<std::int64_t>(mask.shape[2], kMaxTokens) * entry.rows;
+  const std::int64_t columns = std::min<std::int64_t>(mask.shape[3], kMaxTokens) * entry.keys;
+  if (queries > rows || keys > columns) {
+    fail(name, " covers ", rows, " queries and ", columns, " keys, but sequence ", sequence,
+         " has ", queries, " and ", keys);
   }
 }
 
@@ -158,7 +161,9 @@ void check_indices(const Request& request, Stream stream) {
     if (batch.block_table) check_block_table(batch, request.tensors.k, sequence);
     if (batch.prefix_ranges) check_prefix_ranges(batch.prefix_ranges, sequence);
     if (batch.indices) check_sparse_indices(batch, sequence);
-    if (batch.mask) check_mask_covers(batch, sequence);
+    if (batch.mask) check_covers("mask", batch.mask, {1, 1}, batch, sequence);
+    if (batch.block_mask)
+      check_covers("block_mask", batch.block_mask, batch.block_mask_size, batch, sequence);
   }
 }
 

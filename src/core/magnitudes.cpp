@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/scalar.hpp"
+#include "core/score_terms.hpp"
 #include "core/text.hpp"
 
 namespace regard {
@@ -41,9 +42,13 @@ std::optional<std::string> beyond_float32(const Request& request) {
       return too_far("v_scale", v_scale, 1 / kLargestFactor);
     }
   }
-  for (int head = 0; on_host(batch.alibi_slopes) && head < request.config.num_heads; ++head) {
-    if (const double slope = real_at(batch.alibi_slopes, head); std::abs(slope) > kLargestFactor) {
-      return too_far(concat("alibi_slopes[", head, ']'), slope, 0);
+  const TensorView& slopes = batch.alibi_slopes;
+  for (std::int64_t n = 0; on_host(slopes) && n < slopes.elements(); ++n) {
+    const std::int64_t sequence = n / request.config.num_heads;
+    const std::int64_t head = n % request.config.num_heads;
+    if (const double slope = alibi_slope(batch, sequence, head); std::abs(slope) > kLargestFactor) {
+      const std::string row = slopes.rank == 1 ? "" : concat(sequence, ", ");
+      return too_far(concat("alibi_slopes[", row, head, ']'), slope, 0);
     }
   }
   return std::nullopt;

@@ -18,7 +18,7 @@ constexpr void for_each_option(OptionsRef& options, Visit visit) {
   auto& [cu_seqlens_q, cu_seqlens_k, seq_lens, seq_lens_q, seq_starts, seq_starts_q, block_table,
          attn_type, causal, scale, window, softcap, alibi_slopes, sinks, mask, prefix_ranges,
          indices, k_scale, v_scale, max_seqlen_q, max_seqlen_k, backend, vision, return_lse,
-         batch_invariant, validate] = options;
+         batch_invariant, validate, block_mask, block_mask_size] = options;
   visit("cu_seqlens_q", cu_seqlens_q, Elements::indices);
   visit("cu_seqlens_k", cu_seqlens_k, Elements::indices);
   visit("seq_lens", seq_lens, Elements::indices);
@@ -45,6 +45,8 @@ constexpr void for_each_option(OptionsRef& options, Visit visit) {
   visit("return_lse", return_lse);
   visit("batch_invariant", batch_invariant);
   visit("validate", validate);
+  visit("block_mask", block_mask, Elements::reals_or_flags);
+  visit("block_mask_size", block_mask_size);
 }
 
 /// One visitor made of several, each for its own types of field.

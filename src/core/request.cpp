@@ -144,16 +144,29 @@ TensorView per_head(std::string_view name, const TensorView& tensor, const Tenso
   return tensor;
 }
 
+/// Slopes that are one row for the whole batch become that row.
+TensorView checked_slopes(const TensorView& given, const TensorView& q, std::int64_t batch) {
+  if (given.rank != 2) return per_head("alibi_slopes", given, q);
+  Argument("alibi_slopes", given)
+      .on(q.device)
+      .of(kRealDTypes)
+      .shaped({batch, from_end(q, 2)}, "[batch, heads]");
+  if (batch == 0 || (batch > 1 && given.strides[0] != 0)) return given;
+  TensorView row = given;
+  row.rank = 1;
+  row.shape = {given.shape[1]};
+  row.strides = {given.strides[1]};
+  return row;
+}
+
 /// Four axes, with stride 0 and the full extent along each broadcast one. A ragged or paged side
-/// has no fixed length, so there the mask need only cover the longest sequence: see indices.cpp.
-TensorView broadcast_mask(const TensorView& given, const TensorView& q, const Batch& batch) {
-  if (!given) return given;
-  EnumSet<DType> dtypes = kRealDTypes;
-  dtypes.insert(DType::boolean);
-  Argument("mask", given).on(q.device).of(dtypes);
+/// has no fixed length, so there a mask need only cover the longest sequence: see indices.cpp.
+TensorView broadcast(std::string_view name, const TensorView& given, const TensorView& q,
+                     const Batch& batch, BlockMaskSize entry, std::string_view axes) {
   TensorView mask = with_rank(given, 4);
-  const TensorView::Extents full{batch.size, from_end(q, 2), batch.queries.tokens,
-                                 batch.keys.tokens};
+  const TensorView::Extents full{batch.size, from_end(q, 2),
+                                 (batch.queries.tokens + entry.rows - 1) / entry.rows,
+                                 (batch.keys.tokens + entry.keys - 1) / entry.keys};
   const auto varies = [](const Sequences& side) {
     return side.offsets || side.layout == Layout::paged;
   };
@@ -163,11 +176,34 @@ TensorView broadcast_mask(const TensorView& given, const TensorView& q, const Ba
       mask.shape[axis] = full[axis];
       mask.strides[axis] = 0;
     } else if (mask.shape[axis] != full[axis] && !loose[axis]) {
-      fail("mask has shape ", shape_of(given),
-           ", which does not broadcast to [batch, heads, q_len, kv_len], here [", join(full), ']');
+      fail(name, " has shape ", shape_of(given), ", which does not broadcast to [batch, heads, ",
+           axes, "], here [", join(full), ']');
     }
   }
   return mask;
+}
+
+TensorView checked_mask(const TensorView& given, const TensorView& q, const Batch& batch) {
+  if (!given) return given;
+  EnumSet<DType> dtypes = kRealDTypes;
+  dtypes.insert(DType::boolean);
+  Argument("mask", given).on(q.device).of(dtypes);
+  return broadcast("mask", given, q, batch, {1, 1}, "q_len, kv_len");
+}
+
+TensorView checked_block_mask(const Options& options, const TensorView& q, const Batch& batch) {
+  const auto [rows, keys] = options.block_mask_size;
+  const bool sized = options.block_mask_size != BlockMaskSize{};
+  if (!options.block_mask) {
+    if (sized) fail("block_mask_size was given without block_mask");
+    return {};
+  }
+  if (!sized) fail("block_mask was given without block_mask_size");
+  if (std::min(rows, keys) < 1 || std::max(rows, keys) > kMaxTokens)
+    fail("block_mask_size is (", rows, ", ", keys, "); each must be 1 to ", kMaxTokens);
+  Argument("block_mask", options.block_mask).on(q.device).of({DType::boolean});
+  return broadcast("block_mask", options.block_mask, q, batch, options.block_mask_size,
+                   "ceil(q_len / rows), ceil(kv_len / keys)");
 }
 
 TensorView sparse_indices(const TensorView& given, const TensorView& q) {
@@ -212,9 +248,11 @@ Batch make_batch(const Tensors& tensors, const Options& options) {
   batch.window = checked_window(options.window);
   batch.softcap = options.softcap.value_or(0);
   if (options.softcap) require_positive("softcap", batch.softcap);
-  batch.alibi_slopes = per_head("alibi_slopes", options.alibi_slopes, q);
+  batch.alibi_slopes = checked_slopes(options.alibi_slopes, q, batch.size);
   batch.sinks = per_head("sinks", options.sinks, q);
-  batch.mask = broadcast_mask(options.mask, q, batch);
+  batch.mask = checked_mask(options.mask, q, batch);
+  batch.block_mask = checked_block_mask(options, q, batch);
+  batch.block_mask_size = options.block_mask_size;
   if (options.prefix_ranges) {
     Argument("prefix_ranges", options.prefix_ranges)
         .on(q.device)
@@ -229,7 +267,7 @@ Batch make_batch(const Tensors& tensors, const Options& options) {
   return batch;
 }
 
-Config make_config(const Tensors& tensors, const Options& options) {
+Config make_config(const Tensors& tensors, const Options& options, const Batch& batch) {
   const auto& [q, k, v, out, lse] = tensors;
   const bool paged = static_cast<bool>(options.block_table);
   const AttnType type = options.attn_type.value_or(
@@ -260,6 +298,8 @@ Config make_config(const Tensors& tensors, const Options& options) {
       // An `out` that is left out is taken to be contiguous.
       .unaligned =
           first_unaligned(tensors) || (!out && !has_aligned_rows(contiguous_output(tensors))),
+      .has_block_mask = static_cast<bool>(options.block_mask),
+      .has_sequence_alibi = batch.alibi_slopes.rank == 2,
   };
 }
 
@@ -278,7 +318,7 @@ Request make_request(const Tensors& tensors, const Options& options) {
   check_inputs(tensors, static_cast<bool>(options.block_table));
   const Batch batch = make_batch(tensors, options);
   if (tensors.out || tensors.lse) check_outputs(tensors, batch, options.return_lse);
-  return {make_config(tensors, options), batch, four_axes(tensors), options.validate};
+  return {make_config(tensors, options, batch), batch, four_axes(tensors), options.validate};
 }
 
 }  // namespace regard

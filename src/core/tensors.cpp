@@ -60,7 +60,7 @@ bool values_lie_in_keys(const Tensors& tensors) {
 }
 
 void check_apart_from_options(const Argument& output, const Batch& batch) {
-  const std::array<Named, 14> inputs{{
+  const std::array<Named, 15> inputs{{
       {"cu_seqlens_q", &batch.queries.offsets},
       {"seq_starts_q", &batch.queries.starts},
       {"seq_lens_q", &batch.queries.lengths},
@@ -71,6 +71,7 @@ void check_apart_from_options(const Argument& output, const Batch& batch) {
       {"alibi_slopes", &batch.alibi_slopes},
       {"sinks", &batch.sinks},
       {"mask", &batch.mask},
+      {"block_mask", &batch.block_mask},
       {"prefix_ranges", &batch.prefix_ranges},
       {"indices", &batch.indices},
       {"k_scale", &batch.k_scale.per_head},

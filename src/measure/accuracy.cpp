@@ -7,6 +7,7 @@
 #include <span>
 
 #include "core/scalar.hpp"
+#include "measure/masks.hpp"
 #include "measure/workload.hpp"
 #include "regard/attention.hpp"
 
@@ -66,6 +67,10 @@ std::vector<double> reference_row(const InputLayout& layout, const Arguments& ho
     append_row(v, tensors.v, row_of(tensors.v, seen[pick]));
     bias.push_back(-slope * static_cast<double>(std::abs(seen.position - seen[pick])));
     if (options.mask) bias.back() += mask_entry(options.mask, sequence, head, query, seen[pick]);
+    if (options.block_mask) {
+      bias.back() += mask_entry(options.block_mask, sequence, head, query / kSquareSide,
+                                seen[pick] / kSquareSide);
+    }
   }
 
   std::vector<double> out(workload.value_size);

@@ -95,8 +95,11 @@ InputLayout::InputLayout(const Workload& workload) : workload_(workload) {
   if (workload.top_k) options.indices = reserve(DType::int32, {queries, *workload.top_k});
   if (workload.mask) {
     const auto [sequences, heads, rows, columns] = mask_shape(workload);
-    options.mask = reserve(workload.mask == MaskKind::bias ? workload.dtype : DType::boolean,
-                           {sequences, heads, rows, columns});
+    const bool in_blocks = workload.mask == MaskKind::blocks;
+    (in_blocks ? options.block_mask : options.mask) =
+        reserve(workload.mask == MaskKind::bias ? workload.dtype : DType::boolean,
+                {sequences, heads, rows, columns});
+    if (in_blocks) options.block_mask_size = {kSquareSide, kSquareSide};
   }
 
   const auto reserve_cache = [&](int size) {
@@ -149,7 +152,7 @@ Arguments InputLayout::at(void* base, Device device) const {
   for (TensorView* view :
        {&tensors.q, &tensors.k, &tensors.v, &tensors.out, &options.cu_seqlens_q,
         &options.cu_seqlens_k, &options.seq_lens, &options.block_table, &options.alibi_slopes,
-        &options.sinks, &options.indices, &options.mask}) {
+        &options.sinks, &options.indices, &options.mask, &options.block_mask}) {
     if (!*view) continue;
     view->data = shifted(view->data, reinterpret_cast<std::uintptr_t>(base));
     view->device = device;
@@ -180,6 +183,8 @@ void InputLayout::fill(void* host_base) const {
   if (options.block_table) fill_block_table(options.block_table);
   if (workload_.mask == MaskKind::bias) {
     fill_normal(options.mask.at(0), options.mask.at(1), options.mask.dtype);
+  } else if (options.block_mask) {
+    mark_squares(options.block_mask, sequences_.front().key_length);
   } else if (workload_.mask) {
     mark_visible(options.mask, *workload_.mask, sequences_.front());
   }

@@ -142,17 +142,6 @@ Measurement measure_backend(const Workload& workload, const Platform& device,
   }
 }
 
-/// A block mask cannot be put to attention, and a full mask in its place would be another workload.
-[[noreturn]] void refuse_block_mask(const Workload& workload, const Platform& platform) {
-  Workload unmasked = workload;
-  unmasked.mask.reset();
-  Selection selection{.config = config_of(unmasked), .platform = platform.name()};
-  for (const std::string& backend : platform.candidates(selection.config)) {
-    selection.rejected.push_back({backend, {{"mask", "it takes no block mask"}}});
-  }
-  throw Unsupported(selection);
-}
-
 }  // namespace
 }  // namespace measuring
 
@@ -165,7 +154,6 @@ Comparison measure(const Workload& workload, const Platform& platform,
                    const MeasureOptions& options) {
   measuring::check(workload);
   measuring::check(platform, options);
-  if (workload.mask == MaskKind::blocks) measuring::refuse_block_mask(workload, platform);
   Comparison comparison{
       .selection = *select(measuring::config_of(workload), platform, options.select),
       .operations = measuring::operations(workload),

@@ -11,10 +11,10 @@ namespace {
 
 double query_operations(const Workload& workload, const SequenceGroup& group, std::int64_t index) {
   const SeenKeys seen = seen_keys(workload, group, index);
-  const std::int64_t keys =
-      workload.mask ? count_unmasked(*workload.mask, group, index, seen.range) : seen.count;
-  return 2 * static_cast<double>(keys) * workload.num_heads *
-         (workload.head_size + workload.value_size);
+  const std::int64_t scores =
+      workload.mask ? count_unmasked(*workload.mask, group, workload.num_heads, index, seen.range)
+                    : seen.count * workload.num_heads;
+  return 2 * static_cast<double>(scores) * (workload.head_size + workload.value_size);
 }
 
 double sequence_operations(const Workload& workload, const SequenceGroup& group) {

@@ -8,7 +8,7 @@ namespace {
 // Enumerators cross the ABI by value. tests/cpp/plugin_abi_test.cpp pins each one.
 static_assert(static_cast<int>(DType::boolean) == REGARD_BOOL);
 static_assert(static_cast<int>(AttnType::encoder_decoder) == REGARD_ENCODER_DECODER);
-static_assert(static_cast<int>(Feature::unaligned) == REGARD_FEATURE_UNALIGNED);
+static_assert(static_cast<int>(Feature::sequence_alibi) == REGARD_FEATURE_SEQUENCE_ALIBI);
 static_assert(static_cast<int>(Layout::paged) == REGARD_PAGED);
 
 }  // namespace
@@ -48,7 +48,8 @@ CRequest::CRequest(const Request& request, const DeviceInfo& device)
   const Config& config = request.config;
   // This stops compiling when `Batch` gains a field, which the ABI's request must then carry too.
   const auto& [size, queries, keys, block_table, scale, window, softcap, alibi_slopes, sinks, mask,
-               prefix_ranges, indices, k_scale, v_scale] = request.batch;
+               prefix_ranges, indices, k_scale, v_scale, block_mask, block_mask_size] =
+      request.batch;
   queries_ = side(queries);
   keys_ = side(keys);
   request_ = {.size = sizeof(request_),
@@ -74,7 +75,10 @@ CRequest::CRequest(const Request& request, const DeviceInfo& device)
               .k_scale = k_scale.value,
               .v_scale = v_scale.value,
               .k_scales = views_.add(k_scale.per_head),
-              .v_scales = views_.add(v_scale.per_head)};
+              .v_scales = views_.add(v_scale.per_head),
+              .block_mask = views_.add(block_mask),
+              .block_mask_rows = block_mask_size.rows,
+              .block_mask_keys = block_mask_size.keys};
 }
 
 }  // namespace regard::plugins

@@ -47,7 +47,7 @@ class CRequest {
  private:
   RegardSequences side(const Sequences& sequences);
 
-  CViews<14> views_;
+  CViews<15> views_;
   CTensors tensors_;
   RegardDevice device_;
   RegardSequences queries_;

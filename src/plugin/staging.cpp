@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/callers_form.hpp"
+#include "core/option_list.hpp"
 #include "core/strides.hpp"
 #include "core/text.hpp"
 
@@ -75,20 +76,16 @@ std::vector<TensorView*> views_of(Tensors& tensors) {
 }
 
 std::vector<TensorView*> views_of(Options& options) {
-  return {&options.cu_seqlens_q,
-          &options.cu_seqlens_k,
-          &options.seq_lens,
-          &options.seq_lens_q,
-          &options.seq_starts,
-          &options.seq_starts_q,
-          &options.block_table,
-          &options.alibi_slopes,
-          &options.sinks,
-          &options.mask,
-          &options.prefix_ranges,
-          &options.indices,
-          &options.k_scale.per_head,
-          &options.v_scale.per_head};
+  std::vector<TensorView*> views;
+  for_each_option(
+      options, Overloaded{
+                   [&](const char* /*name*/, TensorView& view, Elements /*elements*/) {
+                     views.push_back(&view);
+                   },
+                   [&](const char* /*name*/, KvScale& scale) { views.push_back(&scale.per_head); },
+                   [](const char* /*name*/, auto& /*constant*/) {},
+               });
+  return views;
 }
 
 class StagedPlan final : public Plan {

@@ -28,6 +28,7 @@ Config layer_of(const Config& config) {
   if (layer.attn_type == AttnType::encoder_only) layer.attn_type = AttnType::encoder;
   layer.use_mm_prefix = layer.has_mask = layer.has_kv_scale = layer.has_padding = false;
   layer.return_lse = layer.batch_invariant = layer.unaligned = false;
+  layer.has_block_mask = layer.has_sequence_alibi = false;
   return layer;
 }
 

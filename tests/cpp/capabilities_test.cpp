@@ -26,6 +26,11 @@ TEST(Capabilities, DeclaringNothingRefusesOtherTypesAndCaches) {
   EXPECT_EQ(codes(check({}, {.head_size = 64}, platform("cuda:sm90").info())), Names{"device"});
 }
 
+TEST(Capabilities, ABackendThatDeclaredAllFeaturesGetsNoLaterOne) {
+  const Config config{.head_size = 64, .unaligned = true, .has_block_mask = true};
+  EXPECT_EQ(codes(check({.features = all_features()}, config, host())), Names{"block_mask"});
+}
+
 // A flag that is added to Config without a feature would be ignored by every backend.
 TEST(Capabilities, EachFlagNeedsAFeatureOfItsOwn) {
   Config config{.head_size = 64};
@@ -41,7 +46,7 @@ TEST(Capabilities, EachFlagNeedsAFeatureOfItsOwn) {
       field = !field;
     }
   });
-  EXPECT_EQ(needed.size(), all_features().members().size());
+  EXPECT_EQ(needed.size(), known_features().members().size());
 }
 
 TEST(Capabilities, EveryReasonIsListedWithWhatWasAskedAndOffered) {

@@ -159,7 +159,7 @@ TEST_P(Chooser, AForcedCandidateIsTakenOrDeclined) {
 }
 
 TEST(CudaMenu, AppliesEveryFeature) {
-  EXPECT_EQ(cuda::menu().capabilities.features.bits(), all_features().bits());
+  EXPECT_EQ(cuda::menu().capabilities.features.bits(), known_features().bits());
 }
 
 TEST(CudaMenu, HasOnlyTheTileForFloatsBeforeSm80) {

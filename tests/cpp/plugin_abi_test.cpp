@@ -19,14 +19,14 @@ TEST(PluginAbi, NumbersMeanWhatTheyFirstDid) {
                                           "float8_e4m3", "float8_e5m2", "int32", "int64", "bool"}));
   EXPECT_EQ(names_up_to<AttnType>(4),
             (Names{"decoder", "encoder", "encoder_only", "encoder_decoder"}));
-  EXPECT_EQ(names_up_to<Feature>(15),
+  EXPECT_EQ(names_up_to<Feature>(17),
             (Names{"causal_override", "value_size", "mla", "sink", "sparse", "mm_prefix", "window",
                    "softcap", "alibi", "mask", "kv_scale", "padding", "lse", "batch_invariant",
-                   "unaligned"}));
+                   "unaligned", "block_mask", "sequence_alibi"}));
 }
 
 TEST(PluginAbi, HasEveryFeatureOfTheHost) {
-  EXPECT_EQ(all_features().bits(), REGARD_BIT(REGARD_FEATURE_COUNT) - 1);
+  EXPECT_EQ(known_features().bits(), REGARD_BIT(REGARD_FEATURE_COUNT) - 1);
 }
 
 TEST(PluginAbi, EachStructsFirstFieldsStayWhereTheyWere) {

@@ -97,6 +97,10 @@ Options draw_options(Draw& draw, std::int64_t batch, const Shape& q, bool paged)
       .return_lse = draw.sometimes(),
   };
   if (draw.sometimes()) options.window = {draw.integer(), draw.integer()};
+  if (draw.sometimes()) {
+    options.block_mask = draw.array(DType::boolean, {1 + draw.below(3), 1 + draw.below(3)});
+    options.block_mask_size = {draw.below(24), draw.integer()};
+  }
   if (draw.sometimes()) options.scale = draw.real();
   if (draw.sometimes()) options.softcap = draw.real();
   if (draw.sometimes()) options.k_scale = {draw.real(), reals({1})};

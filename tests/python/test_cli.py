@@ -159,16 +159,23 @@ def test_the_sweep(monkeypatch, capsys):
     assert (len(listed), listed[3]["name"], listed[3]["seqs"]) == (150, "cross-3", row.seqs)
 
 
+def test_a_block_mask_counts_its_visible_squares(capsys):
+    shape = ["--head-size=8", "--num-heads=3", "--vision", "--q-len=200", "--kv-len=1024"]
+    status, found = run_json(capsys, "bench", "--platform=cpu", "--mask=blocks", *shape)
+    assert (status, found["passed"], found["operations"]) == (0, True, 4 * 8 * 3 * 200 * 256)
+
+
 def test_a_group_goes_on_past_a_row_that_is_refused(monkeypatch, capsys):
-    first = Workload("video", "masks", "encoder", 2, 2, 16, [[1, 9, 9]], mask="blocks")
-    rows = {"video": first, "t5": dataclasses.replace(first, name="t5", mask="bias")}
+    first = Workload("video", "masks", "encoder", 2, 2, 16, [[1, 9, 9]], vision=True)
+    rows = {"video": first, "t5": dataclasses.replace(first, name="t5", vision=False)}
     monkeypatch.setattr(bench, "named_workloads", lambda: rows)
     monkeypatch.setenv("REGARD_BACKEND", "cpu")
+    monkeypatch.setenv("REGARD_VISION_BACKEND", "cuda")
     with pytest.raises(SystemExit) as stop:
         main(["bench", "masks", "--platform=cpu", "--json"])
     printed = capsys.readouterr()
     refused, measured = json.loads(printed.out)
-    assert "it takes no block mask" in refused["refused"]
+    assert "cuda" in refused["refused"]
     assert (measured["workload"], measured["passed"]) == ("t5", True)
     assert (stop.value.code, printed.err) == (2, "regard: no backend fits video\n")
 
@@ -259,7 +266,6 @@ def test_a_failed_check_is_the_exit_status(capsys, monkeypatch):
         (["bench", "bert-small", "--plot", "no/such/a.png"], "there is no folder no/such"),
         (["bench", "--list", "--plot", "a.png"], "--list measures nothing"),
         (["bench", "small", "--plot", "a.png"], "--plot draws one workload, but 4"),
-        (["bench", "video-blocks"], "it takes no block mask"),
         (["bench", "--sweep", "1", "bert-small"], "known workloads: encoder-0"),
         (["bench", "bert-small", "--fp8"], "--fp8 describes a shape"),
         (["bench", "--q-len", "4"], "a shape with --head-size"),

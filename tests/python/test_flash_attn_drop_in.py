@@ -77,12 +77,15 @@ def test_dense(q_len, kv_len, options):
     assert_close(found, (*wanted, torch.empty(0)))
 
 
-def test_slopes_for_a_batch_must_be_one_row():
-    x = torch.randn(3, 5, 4, 16)
-    wanted = flash_attn_func(x, x, x, alibi_slopes=SLOPES)
-    assert_close(flash_attn_func(x, x, x, alibi_slopes=SLOPES.expand(3, 4)), wanted)
-    with pytest.raises(ValueError, match=r"alibi_slopes has shape \[3, 4\]"):
-        flash_attn_func(x, x, x, alibi_slopes=torch.rand(3, 4))
+def test_slopes_for_each_sequence(device):
+    x, slopes = torch.randn(3, 5, 4, 8), torch.rand(3, 4)
+    wanted = torch.cat(
+        [flash_attn_func(y, y, y, alibi_slopes=s) for y, s in zip(x[:, None], slopes, strict=True)]
+    )
+    x, slopes = x.to(device), slopes.to(device)
+    assert_close(flash_attn_func(x, x, x, alibi_slopes=slopes).cpu(), wanted)
+    with pytest.raises(ValueError, match=r"alibi_slopes has shape \[2, 4\]"):
+        flash_attn_func(x, x, x, alibi_slopes=slopes[:2])
 
 
 @pytest.mark.parametrize("options", SCORE_OPTIONS)

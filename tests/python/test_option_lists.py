@@ -21,7 +21,7 @@ API_PAGE = Path(__file__).resolve().parents[2] / "docs" / "api.md"
 ARRAYS = ("indices", "reals", "reals_or_flags")
 SCHEMA_TYPES = dict.fromkeys(ARRAYS, "Tensor") | {
     "scale": "float",
-    "window": "SymInt[]",
+    "pair": "SymInt[]",
     "number": "float",
     "integer": "SymInt",
     "flag": "bool",
@@ -29,7 +29,7 @@ SCHEMA_TYPES = dict.fromkeys(ARRAYS, "Tensor") | {
 }
 ANNOTATIONS = dict.fromkeys(ARRAYS, _options.ArrayOrList) | {
     "scale": float | _options.ArrayOrList,
-    "window": tuple[int, int],
+    "pair": tuple[int, int],
     "number": float,
     "integer": int,
     "flag": bool,
@@ -54,6 +54,8 @@ SAMPLES = {
     "alibi_slopes": [0.5],
     "sinks": [1.5],
     "mask": [[[[0.0, 1.0, 2.0, 3.0]] * 4]] * 2,
+    "block_mask": [[[[True, False], [True, True]]]] * 2,
+    "block_mask_size": (2, 3),
     "prefix_ranges": [[[0, 2]], [[1, 3]]],
     "indices": [[[0, 1]] * 4] * 2,
     "k_scale": 0.5,
@@ -71,6 +73,8 @@ SAMPLES = {
 NEEDS = {
     "cu_seqlens_k": "cu_seqlens_q",
     "block_table": "seq_lens",
+    "block_mask": "block_mask_size",
+    "block_mask_size": "block_mask",
     "max_seqlen_q": "seq_lens_q",
     "max_seqlen_k": "seq_lens",
 }

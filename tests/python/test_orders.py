@@ -12,7 +12,8 @@ TYPES = ["decoder", "encoder", "encoder_only", "encoder_decoder"]
 LIBRARIES = ["cudnn", "flash_attn", "flashinfer", "flex_attention", "torch_sdpa"]
 FLAGS = [
     "causal", "vision", "use_mla", "has_sink", "use_sparse", "use_mm_prefix", "has_window",
-    "has_softcap", "has_alibi", "has_mask", "has_kv_scale", "has_padding", "return_lse",
+    "has_softcap", "has_alibi", "has_mask", "has_block_mask", "has_sequence_alibi",
+    "has_kv_scale", "has_padding", "return_lse",
     "batch_invariant", "unaligned",
 ]  # fmt: skip
 

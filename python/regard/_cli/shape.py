@@ -47,7 +47,7 @@ _FLAGS: list[tuple[str, str, dict[str, Any], str]] = [
     ("--fused-qkv", "fused_qkv", _SWITCH, "q, k and v are views of one projection"),
     ("--window", "window", _pair("LEFT", "RIGHT"), "keys seen on each side, -1 for all"),
     ("--softcap", "softcap", {"type": float, "metavar": "X"}, "the cap on scores"),
-    ("--mask", "mask", {"metavar": "KIND"}, "bias, key_gap, segments or tree"),
+    ("--mask", "mask", {"metavar": "KIND"}, "bias, key_gap, segments, tree or blocks"),
     ("--has-sink", "sinks", _SWITCH, "a sink for each head"),
     ("--has-alibi", "alibi", _SWITCH, "an ALiBi slope for each head"),
     ("--top-k", "top_k", _COUNT, "each query sees this many listed keys"),

@@ -23,6 +23,8 @@ _NO_WINDOW = (-1, -1)
 _UNUSED_FIELDS = (
     "use_mm_prefix",
     "has_mask",
+    "has_block_mask",
+    "has_sequence_alibi",
     "has_kv_scale",
     "has_padding",
     "return_lse",

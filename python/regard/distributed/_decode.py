@@ -38,7 +38,7 @@ def decode(
         v: This rank's values.
         group: By default, all processes.
         return_lse: Return `(out, lse)`.
-        **options: Those of `regard.attention`, apart from `alibi_slopes`, `mask`, `indices`,
+        **options: Those of `regard.attention`, apart from `alibi_slopes`, masks, `indices`,
             `prefix_ranges`, `batch_invariant` and `out`. Lengths, offsets and block tables
             describe this rank's arrays; `causal`, `window` and `sinks` apply to whole sequences.
     """

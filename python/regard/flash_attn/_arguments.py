@@ -42,7 +42,6 @@ def as_window(window_size: Window) -> tuple[int, ...]:
 
 
 def score_options(
-    batch: int,
     softmax_scale: float | None,
     causal: bool,
     window_size: Window,
@@ -50,14 +49,6 @@ def score_options(
     alibi_slopes: Tensor | None,
 ) -> dict[str, Any]:
     """The options of `regard.attention` that mean the same."""
-    if isinstance(alibi_slopes, Tensor) and alibi_slopes.ndim == 2:
-        check_axes("alibi_slopes", alibi_slopes, (batch, "heads"))
-        if batch != 1 and alibi_slopes.stride(0) != 0:
-            raise ValueError(
-                f"alibi_slopes has shape {list(alibi_slopes.shape)}, but Regard has one slope for "
-                "a head in the whole batch; pass [heads], or an `expand` of it"
-            )
-        alibi_slopes = alibi_slopes[0]
     return {
         "scale": softmax_scale,
         "causal": causal,

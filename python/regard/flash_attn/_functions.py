@@ -36,7 +36,7 @@ def flash_attn_func(
     and the probabilities are empty, as the original's are without dropout.
     """
     check_axes("q", q, DENSE)
-    options = score_options(q.shape[0], softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     return _attend(q, k, v, dropout_p, return_attn_probs, options)
 
 
@@ -66,8 +66,7 @@ def flash_attn_varlen_func(
     check_axes("q", q, RAGGED)
     check_indices("cu_seqlens_q", cu_seqlens_q, ("batch + 1",), q)
     check_indices("cu_seqlens_k", cu_seqlens_k, (cu_seqlens_q.shape[0],), q)
-    batch = cu_seqlens_q.shape[0] - 1
-    options = score_options(batch, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options.update(cu_seqlens_q=cu_seqlens_q, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k)
     if block_table is None:
         options.update(cu_seqlens_k=cu_seqlens_k)

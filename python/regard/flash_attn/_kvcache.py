@@ -61,7 +61,7 @@ def flash_attn_with_kvcache(
         window_size: `(left, right)`; -1 is unbounded.
         softcap: 0 means no cap.
         rotary_interleaved: Pairs are neighbours, not half of `rotary_size` apart.
-        alibi_slopes: `[heads]`.
+        alibi_slopes: `[heads]` or `[batch, heads]`.
         num_splits: 0 lets the backend split the keys, and 1 means `batch_invariant`.
         return_softmax_lse: Return `(out, lse)`, where `lse` is `[batch, heads, tokens]`.
     """
@@ -71,7 +71,7 @@ def flash_attn_with_kvcache(
     batch = q.shape[0]
     if num_splits not in (0, 1):
         raise ValueError(f"num_splits is {num_splits}, but the backend picks it; pass 0, or 1")
-    options = score_options(batch, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options.update(batch_invariant=num_splits == 1, return_lse=return_softmax_lse)
 
     table = _block_table(q, k_cache, block_table, cache_batch_idx, cache_leftpad)

@@ -36,7 +36,7 @@ def _from_keywords(causal: bool, sliding_window: int | None, keys: int) -> Visib
 
 
 def _keeps_positions(lengths: Options, has_bias: bool, has_indices: bool) -> bool:
-    """A bias and indices count from the start of the padded row."""
+    """A bias, blocks and indices count from the start of the padded row."""
     if has_indices and (is_packing(lengths) or is_deferred(lengths)):
         return False
     return not has_bias or all(name in _ENDS for name in lengths)
@@ -108,6 +108,22 @@ def _with_offsets(visibility: Visibility, offsets: Options) -> Visibility:
     return visibility._replace(lengths=offsets)
 
 
+def _block_mask(layer: nn.Module, blocks: Tensor, heads: int, keys: int) -> Options:
+    """`blocks` is `[batch, groups, queries, n]`: each query's blocks of keys, or -1."""
+    size = getattr(getattr(layer, "indexer", None), "block_size", None)
+    if size is None:
+        raise ValueError(
+            f"block_indices was given, but {type(layer).__name__} has no indexer that says how "
+            'large the blocks are; use attn_implementation="sdpa"'
+        )
+    count = -(-keys // size)
+    chosen = blocks.new_zeros(*blocks.shape[:-1], count + 1, dtype=torch.bool)
+    chosen = chosen.scatter_(-1, blocks.where(blocks >= 0, count).long(), True)[..., :count]
+    if (groups := blocks.shape[1]) != 1:
+        chosen = chosen.repeat_interleave(heads // groups, 1)
+    return {"block_mask": chosen, "block_mask_size": (1, size)}
+
+
 def _bound(length: int | Tensor | None) -> int | None:
     """A bound only helps planning, so it is not worth a graph break."""
     if length is None or (isinstance(length, Tensor) and torch.compiler.is_compiling()):
@@ -121,10 +137,6 @@ def refuse_the_unserved(layer: nn.Module, keywords: dict[str, Any]) -> None:
         raise ValueError(
             "output_attentions is True, but Regard never forms the attention weights; "
             'use attn_implementation="eager"'
-        )
-    if keywords.get("block_indices") is not None:
-        raise ValueError(
-            'block_indices was given, which Regard does not take; use attn_implementation="sdpa"'
         )
     used = eager_keywords(type(layer)) if keywords else ()
     for name in keywords:
@@ -150,6 +162,7 @@ def attention_forward(
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
     indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     max_length_q: int | None = None,
@@ -169,7 +182,8 @@ def attention_forward(
         not torch.compiler.is_compiling()
         and type(attention_mask) is LazyMask
         and attention_mask.contents.additive is None
-        and s_aux is position_bias is indices is cu_seq_lens_q is cu_seq_lens_k is None
+        and s_aux is position_bias is indices is block_indices is None
+        and cu_seq_lens_q is cu_seq_lens_k is None
     ):
         # In decoding the host sets the pace, and most layers do just what the one before did.
         settings = selection_key(module), scaling, softcap, sliding_window
@@ -189,13 +203,14 @@ def attention_forward(
             visibility = visibility._replace(plans=plans_without_lengths(module))
     else:
         shape = (batch, 1, queries, keys)
+        has_bias = position_bias is not None or block_indices is not None
         visibility = _from_mask(
-            attention_mask, shape, sliding_window, position_bias is not None, indices is not None
+            attention_mask, shape, sliding_window, has_bias, indices is not None
         )
     if position_bias is not None:
         visibility = _with_bias(visibility, position_bias)
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
-        if indices is not None:
+        if indices is not None or block_indices is not None:
             raise ValueError("indices and cu_seq_lens_q were both given; pass one or the other")
         if cu_seq_lens_k is None and keys != queries:
             raise ValueError(f"cu_seq_lens_k is required for {queries} queries and {keys} keys")
@@ -220,6 +235,9 @@ def attention_forward(
         "softcap": softcap,
         "sinks": s_aux,
     }
+    if block_indices is not None:
+        options |= _block_mask(module, block_indices, q.shape[2], keys)
+        visibility = visibility._replace(plans=None)
     if torch.compiler.is_compiling():
         return run_traced(q, k, v, options), None
     if is_deferred(options):  # A compiled part of the model made the mask.

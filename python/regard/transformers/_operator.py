@@ -24,13 +24,14 @@ _SCALARS = {
     "softcap": "float?",
     "max_seqlen_q": "SymInt?",
     "max_seqlen_k": "SymInt?",
+    "block_mask_size": "SymInt[]?",  # It has a default, as saved graphs may lack it.
 }
 
 
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, arrays: list[Tensor], names: str, *scalars: Any
 ) -> Tensor:
-    options: Options = dict(zip([*names.split(), *_SCALARS], [*arrays, *scalars], strict=True))
+    options: Options = dict(zip([*names.split(), *_SCALARS], [*arrays, *scalars], strict=False))
     options["window"] = options["window"] and tuple(options["window"])
     return run(q, k, v, resolve(q, k, options) if is_deferred(options) else options)
 
@@ -42,7 +43,7 @@ def _fake(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
 torch.library.define(
     _NAME,
     "(Tensor q, Tensor k, Tensor v, Tensor[] arrays, str names, "
-    f"{', '.join(f'{kind} {name}' for name, kind in _SCALARS.items())}) -> Tensor",
+    f"{', '.join(f'{kind} {name}' for name, kind in _SCALARS.items())}=None) -> Tensor",
     # Replaying a CUDA graph would skip what the operator does on the host.
     tags=[getattr(torch.Tag, "cudagraph_unsafe", torch.Tag.pt2_compliant_tag)],
 )

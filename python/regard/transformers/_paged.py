@@ -55,7 +55,7 @@ def paged_attention_forward(
         raise ValueError('"paged|regard" is for generate_batch; use "regard" for other calls')
     refuse_dropout(dropout)
     refuse_the_unserved(module, keywords)
-    for name in ("position_bias", "indices", "block_table"):
+    for name in ("position_bias", "indices", "block_indices", "block_table"):
         if keywords.get(name) is not None:
             raise ValueError(f"{name} was given, which Regard does not take in continuous batching")
     if attention_mask is not None:

@@ -150,7 +150,7 @@ class CpuBackend final : public Backend {
         .dtypes = {DType::float32, DType::float16, DType::bfloat16},
         .kv_cache_dtypes = {DType::float8_e4m3, DType::float8_e5m2},
         .block_sizes = Sizes::any(),
-        .features = all_features(),
+        .features = known_features(),
     };
   }
 

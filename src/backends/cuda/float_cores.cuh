@@ -35,7 +35,8 @@ class FloatCores {
         warp_(warp),
         query_(work.address<kTile>(job, job.q, warp * kFragmentRows + lane_index())) {}
 
-  __device__ bool score(Fragment<kShape.keys> (&scores)[1], int first_key, bool has_rows) {
+  __device__ bool score(Fragment<kShape.keys> (&scores)[1], int first_key, int next_key,
+                        bool has_rows) {
     const KeyPlace place =
         work_.locate<kTile>(job_, first_key + warp_ * kWarpKeys + lane_index() % kWarpKeys);
     const std::byte* key = job_.pages.row(place, job_.k, work_.k);
@@ -56,7 +57,7 @@ class FloatCores {
       __syncthreads();
       if (has_rows) multiply_keys(scores[0], min(job_.head_size - first, kDepth));
     }
-    return first_key + kShape.keys < work_.run.end;
+    return next_key < work_.run.end;
   }
 
   __device__ void mix(Fragment<kShape.value_size> (&output)[1],

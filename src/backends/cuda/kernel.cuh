@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backends/cuda/tensor_cores.cuh"
+#include "gpu/attention/blocks.cuh"
 #include "gpu/attention/finish.cuh"
 #include "gpu/attention/padding.cuh"
 #include "gpu/attention/scores.cuh"
@@ -36,11 +37,15 @@ __device__ void attend(const Job& job, const PlacedWork& work, typename Cores::S
   Fragment<kShape.value_size> output[kShape.strips] = {};
   for_each_strip([&](int strip, int /*row*/) { softmax[strip].reset(); });
   int first_key = warp_uniform(work.first_key);
+  int next_key = 0;
 #pragma unroll 1
-  for (bool more = true; more; first_key += kShape.keys) {
+  for (bool more = true; more; first_key = next_key) {
     typename Softmax::Scores scores[kShape.strips];
     typename Softmax::Weights weights[kShape.strips];
-    more = cores.score(scores, first_key, has_rows);
+    next_key = next_seen_tile<Cores::kTile>(job, work, first_key + kShape.keys);
+    more = cores.score(scores, first_key, next_key, has_rows);
+    if constexpr (Cores::kTile.support.has(Feature::block_mask))
+      next_key = warp_uniform(next_key);  // There is no ordinary register for it.
     if (!has_rows) continue;
     if (!rules.leaves(first_key))
       for_each_strip([&](int strip, int row) { rules.apply(scores[strip], row, first_key); });

@@ -38,17 +38,17 @@ class TensorCores {
   }
 
   /// scores = Q Kᵀ, for one key tile; a warp with no rows only loads. True if another follows.
-  __device__ bool score(Fragment<kShape.keys> (&scores)[kShape.strips], int first_key,
-                        bool has_rows) {
+  __device__ bool score(Fragment<kShape.keys> (&scores)[kShape.strips], int /*first_key*/,
+                        int next_key, bool has_rows) {
     wait_for_loads();
 
     copy_cached<kShape.value_size>(shared_.values[warp_ * kWarpKeys],
                                    job_.pages.row(place_, job_.v, work_.v),
                                    job_.value_size - work_.first_channel);
-    locate(first_key + kShape.keys);
+    locate(next_key);
     if (has_rows) multiply_keys(scores);
     wait_for_loads();
-    const bool more = first_key + kShape.keys < work_.run.end;
+    const bool more = next_key < work_.run.end;
     if (more) load_keys();
     return more;
   }

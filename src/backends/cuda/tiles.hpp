@@ -33,7 +33,8 @@ struct TileShape {
     support.paged = true;
     if (kind != Kind::lean) {
       support = support.with({Feature::sparse, Feature::mm_prefix, Feature::softcap, Feature::alibi,
-                              Feature::mask, Feature::kv_scale});
+                              Feature::sequence_alibi, Feature::mask, Feature::block_mask,
+                              Feature::kv_scale});
       support.fp8 = true;
     }
     return {.support = kind == Kind::floats ? support.with({Feature::unaligned}) : support,

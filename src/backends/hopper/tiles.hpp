@@ -45,9 +45,9 @@ struct TileShape {
   constexpr gpu::Tile tile() const {
     gpu::Support support = gpu::kBasicSupport;
     if (!plain()) {
-      support =
-          support.with({Feature::value_size, Feature::mla, Feature::sink, Feature::sparse,
-                        Feature::mm_prefix, Feature::softcap, Feature::alibi, Feature::kv_scale});
+      support = support.with({Feature::value_size, Feature::mla, Feature::sink, Feature::sparse,
+                              Feature::mm_prefix, Feature::softcap, Feature::alibi,
+                              Feature::sequence_alibi, Feature::kv_scale});
       support.paged = support.fp8 = true;
     }
     return {.support = support,

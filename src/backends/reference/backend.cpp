@@ -9,6 +9,7 @@
 
 #include "core/parallel.hpp"
 #include "core/scalar.hpp"
+#include "core/score_terms.hpp"
 
 namespace regard::reference {
 namespace {
@@ -109,6 +110,9 @@ class Attention {
 
   bool visible(const Query& query, std::int64_t key) const {
     if (batch_.mask && mask_term(query, key) == -kInfinity) return false;
+    if (batch_.block_mask &&
+        !block_is_visible(batch_, query.sequence, query.head, query.index, key))
+      return false;
     if (share_a_prefix_range(query, key)) return true;
     const auto [left, right] = batch_.window;
     if (config_.causal && key > query.position) return false;
@@ -132,7 +136,7 @@ class Attention {
     if (config_.has_softcap) s = batch_.softcap * std::tanh(s / batch_.softcap);
     if (batch_.alibi_slopes) {
       const auto distance = static_cast<double>(std::abs(query.position - key));
-      s -= real_at(batch_.alibi_slopes, query.head) * distance;
+      s -= alibi_slope(batch_, query.sequence, query.head) * distance;
     }
     return batch_.mask ? s + mask_term(query, key) : s;
   }
@@ -195,7 +199,7 @@ class ReferenceBackend final : public Backend {
         .dtypes = {DType::float64, DType::float32, DType::float16, DType::bfloat16},
         .kv_cache_dtypes = {DType::float8_e4m3, DType::float8_e5m2},
         .block_sizes = Sizes::any(),
-        .features = all_features(),
+        .features = known_features(),
     };
   }
 

@@ -88,4 +88,27 @@ struct KeyLists {
   __device__ int* of(std::int64_t flat_token) const { return keys + flat_token * length; }
 };
 
+/// Only garbage lengths can reach past its entries, and the nearest then stands in.
+struct BlockMask {
+  Array entries;
+  Divisor rows;  // For each entry.
+  Divisor keys;
+  int last_row;
+  int last_column;
+
+  static BlockMask of(const Batch& batch) {
+    const TensorView& mask = batch.block_mask;
+    if (!mask || mask.elements() == 0) return {};
+    const auto last = [&](int axis) {
+      return static_cast<int>(std::min<std::int64_t>(mask.shape[axis], kMaxTokens)) - 1;
+    };
+    return {Array::of(mask), Divisor::of(static_cast<int>(batch.block_mask_size.rows)),
+            Divisor::of(static_cast<int>(batch.block_mask_size.keys)), last(2), last(3)};
+  }
+
+  __device__ int row_of(int query) const { return min(rows.divide(query), last_row); }
+  __device__ int column_of(int key) const { return min(keys.divide(max(key, 0)), last_column); }
+  __device__ int first_key_of(int column) const { return column * keys.value; }
+};
+
 }  // namespace regard::gpu

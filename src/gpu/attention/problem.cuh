@@ -38,8 +38,8 @@ struct ScoreOptions {
   bool any;         // Beside the scale.
   float softcap;
   float inverse_softcap;
-  Scale k_scale;  // Times the scale.
-  Array alibi_slopes;
+  Scale k_scale;       // Times the scale.
+  Array alibi_slopes;  // [batch, heads]
   Array mask;
   int mask_queries;
   int mask_keys;
@@ -72,6 +72,7 @@ struct Problem {
   Array sinks;
   Scale v_scale;
   ScoreOptions scores;
+  BlockMask block_mask;
 
   template <Tile kTile>
   __device__ bool lists_keys() const {

@@ -39,7 +39,9 @@ class ScoreRules {
   __device__ bool rising() const { return has(Feature::alibi) && problem_.scores.alibi_slopes; }
 
   /// Whether `apply` would do nothing to this key tile.
-  __device__ bool leaves(int first_key) const { return all_see(first_key) && !changed_; }
+  __device__ bool leaves(int first_key) const {
+    return all_see(first_key) && !changed_ && !in_blocks();
+  }
 
   /// To the fragment that begins at the item's row `first_row`. Hidden scores become -inf.
   __device__ void apply(Scores& scores, int first_row, int first_key) const {
@@ -51,13 +53,18 @@ class ScoreRules {
       if (has(Feature::softcap) && options.softcap != 0) cap(scores);
       if (rising()) add_alibi(scores, first_row, first_key);
       if (has(Feature::mask) && options.mask) apply_mask(scores, first_row, first_key);
-      if (all_see(first_key)) return;
     }
+    if (in_blocks()) hide_blocks(scores, first_row, first_key);
+    if ((changed_ || in_blocks()) && all_see(first_key)) return;
     hide_unseen(scores, first_row, first_key);
   }
 
  private:
   static constexpr bool has(Feature feature) { return kTile.support.has(feature); }
+
+  __device__ bool in_blocks() const {
+    return has(Feature::block_mask) && problem_.block_mask.entries;
+  }
 
   /// A run can end inside a key tile, where a shared one begins.
   __device__ int within_run(int end) const {
@@ -122,7 +129,7 @@ class ScoreRules {
     float below[2];
     for_each_half([&](int half) {
       const auto [query, head] = row(first_row, half);
-      slopes[half] = all.real(all.at(head));
+      slopes[half] = all.real(all.at(work_.sequence, head));
       below[half] = query - top;
     });
     for_each_key(
@@ -156,6 +163,39 @@ class ScoreRules {
     if (mask.dtype == DType::boolean) return add.template operator()<std::uint8_t>();
     mask.with_type([&]<class Entry>() {
       if constexpr (sizeof(Entry) > 1) add.template operator()<Entry>();
+    });
+  }
+
+  /// Most tiles that are visited lie wholly in visible blocks, which a few loads can tell.
+  __device__ void hide_blocks(Scores& scores, int first_row, int first_key) const {
+    static_assert(!has(Feature::block_mask) || kTile.keys <= 64);
+    const BlockMask& blocks = problem_.block_mask;
+    const std::byte* entries[2];
+    for_each_half([&](int half) {
+      const auto [query, head] = row(first_row, half);
+      entries[half] = blocks.entries.at(work_.sequence, head, blocks.row_of(query));
+    });
+    const auto hidden = [&](int half, int column) {
+      return entries[half][column * blocks.entries.strides[3]] == std::byte{0};
+    };
+    bool some = problem_.lists_keys<kTile>();
+    const int last = blocks.column_of(first_key + kTile.keys - 1);
+#pragma unroll 1
+    for (int column = blocks.column_of(first_key); column <= last; ++column)
+      some |= hidden(0, column) || hidden(1, column);
+    if (!__any_sync(kWholeWarp, some)) return;
+    // A rolled loop gathers a bit for each of the lane's scores, as there are no registers for
+    // more.
+    const int* list = work_.key_list<kTile>(problem_);
+    const int lane_key = first_key + lane_column(lane_index_here());
+    std::uint32_t bits = 0;
+#pragma unroll 1
+    for (int n = 0; n < kTile.keys / 4; ++n) {
+      const int column = blocks.column_of(work_.key_at(list, lane_key + n / 2 * 8 + n % 2));
+      bits |= (hidden(0, column) + 2U * hidden(1, column)) << 2 * n;
+    }
+    scores.for_each([bits](float& score, int half, int column) {
+      if ((bits >> (column / 8 * 4 + column % 2 * 2 + half) % 32 & 1U) != 0) score = -INFINITY;
     });
   }
 

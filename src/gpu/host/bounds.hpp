@@ -108,7 +108,8 @@ inline std::int64_t sharing_rows(const Request& request, const Tile& tile, int t
   const auto& [config, batch, tensors, validate] = request;
   const std::int64_t queries = team_rows / 2 / rows_per_token(config, tile);
   if (!batch.block_table || config.batch_invariant || batch.alibi_slopes || batch.mask ||
-      batch.prefix_ranges || (batch.size - 1) * batch.keys.max_length < kFewestSpared) {
+      batch.block_mask || batch.prefix_ranges ||
+      (batch.size - 1) * batch.keys.max_length < kFewestSpared) {
     return 0;
   }
   const std::int64_t level =

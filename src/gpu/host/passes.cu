@@ -4,6 +4,7 @@
 #include <cfloat>
 #include <cstdint>
 
+#include "core/strides.hpp"
 #include "gpu/host/bounds.hpp"
 #include "gpu/host/workspace.hpp"
 #include "gpu/schedule/joining.cuh"
@@ -40,7 +41,7 @@ ScoreOptions score_options(const Batch& batch) {
           .softcap = static_cast<float>(batch.softcap),
           .inverse_softcap = batch.softcap == 0 ? 0 : static_cast<float>(1 / batch.softcap),
           .k_scale = {scale, Array::of(batch.k_scale.per_head)},
-          .alibi_slopes = Array::of(batch.alibi_slopes),
+          .alibi_slopes = Array::of(with_rank(batch.alibi_slopes, 2)),
           .mask = batch.mask.elements() == 0 ? Array{} : Array::of(batch.mask),
           .mask_queries = covered(2),
           .mask_keys = covered(3)};
@@ -63,6 +64,7 @@ Job make_job(const Request& request, const Variant& variant) {
   job.sinks = Array::of(batch.sinks);
   job.v_scale = Scale::of(batch.v_scale);
   job.scores = score_options(batch);
+  job.block_mask = BlockMask::of(batch);
   job.head_parts = head_parts(config, tile);
   job.parts = job.head_parts * value_slices(config, tile);
   job.key_alignment = 1;

@@ -22,9 +22,10 @@ patch_for_later_host(include/regard/config.hpp
   "  bool vision = false@" "  bool has_future = false@ bool vision = false@"
   "causal, vision," "causal, has_future, vision,"
   "  visit(\"vision\"" "  visit(\"has_future\", has_future)@ visit(\"vision\"")
-patch_for_later_host(include/regard/capabilities.hpp "  unaligned,\n}" "  unaligned, future,\n}")
+patch_for_later_host(include/regard/capabilities.hpp
+  "\n}@\n\nstd::string_view name_of(Feature" "\nfuture}@ std::string_view name_of(Feature")
 patch_for_later_host(src/core/capabilities.cpp
-  "FeatureRow, 15>" "FeatureRow, 16>"
+  "FeatureRow, 17>" "FeatureRow, 18>"
   "}}@\n\nconstexpr bool" "{Feature::future, \"future\", \"the future\", flag<&Config::has_future>}}}@ constexpr bool")
 patch_for_later_host(include/regard/plugin.h
   "  REGARD_FEATURE_COUNT\n}" "  REGARD_FEATURE_FUTURE, REGARD_FEATURE_COUNT\n}"

@@ -31,10 +31,9 @@ def test_a_run_beside_the_peers(tmp_path, capsys):
     bias, video = json.loads((tmp_path / "run.json").read_text())["rows"]
     assert (bias["best_peer"], list(bias["ratios"])) == ("sdpa", ["auto", "reference"])
     assert bias["backends"]["reference"]["note"].startswith("reference")
-    assert video["backends"]["auto"]["status"] == "refused"
+    assert video["backends"]["auto"]["note"].startswith("cpu")
     text = capsys.readouterr().out
     assert "fa3 is not timed: it needs a GPU" in text
-    assert "video, Regard, refused: it has no option block_mask" in text
 
 
 def test_a_wrong_result_is_the_exit_status(tmp_path, monkeypatch, capsys):

@@ -152,6 +152,13 @@ class Draw:
         options = {}
         if self.uses("alibi"):
             options["alibi_slopes"] = (0.05 * self.rand(heads)).to(floats)
+        if self.uses("sequence_alibi", 0.1):
+            options["alibi_slopes"] = (0.05 * self.rand(len(k_lens), heads)).to(floats)
+        if self.uses("block_mask"):
+            size = self.choice([1, 7, 16, 64, 128]), self.choice([1, 5, 48, 64, 128, 1000])
+            shape = self.mask_shape(sequences, problem, size)
+            options["block_mask"] = self.rand(shape) < self.choice([0.1, 0.5, 0.9])
+            options["block_mask_size"] = size
         if self.uses("sink"):
             options["sinks"] = (6 * self.rand(heads) - 3).to(floats)
         if self.uses("kv_scale"):
@@ -171,16 +178,19 @@ class Draw:
             options["indices"] = indices.flatten(0, -2).to(integers)
         return options
 
-    def mask(self, sequences, problem, floats):
+    def mask_shape(self, sequences, problem, entry=(1, 1)):
         q, k, _ = problem.arrays
         dense_keys = k.dim() == 4 and "block_table" not in problem.options
         full = (
             len(sequences.q_lens),
             q.shape[-2],
-            q.shape[1] if q.dim() == 4 else max(sequences.q_lens),
-            k.shape[1] if dense_keys else max(sequences.k_lens),
+            math.ceil((q.shape[1] if q.dim() == 4 else max(sequences.q_lens)) / entry[0]),
+            math.ceil((k.shape[1] if dense_keys else max(sequences.k_lens)) / entry[1]),
         )
-        shape = [extent if self.chance(0.7) else 1 for extent in full][self.choice([0, 0, 1, 2]) :]
+        return [extent if self.chance(0.7) else 1 for extent in full][self.choice([0, 0, 1, 2]) :]
+
+    def mask(self, sequences, problem, floats):
+        shape = self.mask_shape(sequences, problem)
         visible = self.rand(shape) < self.choice([0.1, 0.8])
         if self.chance(0.5):
             return visible

@@ -29,6 +29,8 @@ _OPTION_FEATURES = {
     "softcap": "softcap",
     "alibi_slopes": "alibi",
     "mask": "mask",
+    "block_mask": "block_mask",
+    "block_mask_size": "block_mask",
     "k_scale": "kv_scale",
     "v_scale": "kv_scale",
     "seq_lens_q": "padding",
@@ -60,6 +62,11 @@ def poisoned_allocations():
 
 def _work(q_lens, k_lens, heads, size):
     return 2 * heads * size * sum(q * k for q, k in zip(q_lens, k_lens, strict=True))
+
+
+def _differs_by_row(slopes):
+    is_table = isinstance(slopes, torch.Tensor) and slopes.dim() == 2
+    return is_table and len(slopes) != 1 and slopes.stride(0) != 0
 
 
 def _as_pair(result):
@@ -106,6 +113,7 @@ class Backend:
         size, value_size = q.shape[-1], v.shape[-1]
         needs = {_OPTION_FEATURES[name]: True for name in options.keys() & _OPTION_FEATURES}
         needs |= {
+            "sequence_alibi": _differs_by_row(options.get("alibi_slopes")),
             "lse": options.get("return_lse", False),
             "window": options.get("window", (-1, -1)) != (-1, -1),
             "causal_override": options.get("causal", is_decoder) != is_decoder,

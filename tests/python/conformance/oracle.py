@@ -68,7 +68,15 @@ def _scores(dots, sequences, indices, options):
     if "softcap" in options:
         scores = options["softcap"] * torch.tanh(scores / options["softcap"])
     if "alibi_slopes" in options:
-        scores = scores - options["alibi_slopes"].double()[:, None, None] * (position - key).abs()
+        slopes = options["alibi_slopes"].double()
+        slopes = slopes if slopes.dim() == 1 else slopes[sequences]
+        scores = scores - slopes[..., None, None] * (position - key).abs()
+    if "block_mask" in options:
+        blocks, (rows, keys) = _four_axes(options["block_mask"]), options["block_mask_size"]
+        blocks = blocks if len(blocks) == 1 else blocks[sequences]
+        row = torch.arange(q_len, device=dots.device) // rows
+        blocks = blocks if blocks.shape[2] == 1 else blocks[:, :, row]
+        visible = visible & (blocks if blocks.shape[3] == 1 else blocks[..., key // keys])
     if "mask" in options:
         mask = _four_axes(options["mask"])
         mask = (mask if len(mask) == 1 else mask[sequences])[:, :, :q_len, :k_len]

@@ -71,6 +71,12 @@ def top_keys(sequences, top_k=2048):
     return torch.cat(lists).int()
 
 
+def _some_blocks(sequences, rows=32, keys=64):
+    shape = -(-max(sequences.q_lens) // rows), -(-max(sequences.k_lens) // keys)
+    dice = torch.rand(len(sequences.k_lens), sequences.q.shape[-2], *shape)
+    return {"block_mask": dice.to(sequences.q.device) < 0.4, "block_mask_size": (rows, keys)}
+
+
 EXTRAS = {
     "plain": lambda _: {},
     "sinks": lambda s: {"sinks": _for_each_head(s.q, 10, -2)},
@@ -78,6 +84,10 @@ EXTRAS = {
     "narrow_window": lambda _: {"window": (5, 0)},
     "softcap": lambda _: {"softcap": 2.0},
     "alibi": lambda s: {"alibi_slopes": 2 ** _for_each_head(s.q, -1, -12)},
+    "sequence_alibi": lambda s: {
+        "alibi_slopes": 2 ** -(12 * torch.rand(len(s.k_lens), s.q.shape[-2], device=s.q.device))
+    },
+    "block_mask": _some_blocks,
     "prefix_ranges": lambda s: {"prefix_ranges": _images(s)},
     "e4m3": lambda s: {
         "kv_dtype": torch.float8_e4m3fn,

@@ -20,6 +20,8 @@ each_model = pytest.mark.parametrize(
         (96, "window"),
         (128, "softcap"),
         (64, "alibi"),
+        (128, "sequence_alibi"),
+        (128, "block_mask"),
         (128, "prefix_ranges"),
         (128, "e4m3"),
         (64, "e5m2"),
@@ -150,10 +152,12 @@ def test_blocks_that_no_query_sees_may_hold_and_be_anything(backend, lengths):
     assert_same_bits(backend.run(problem), want)
 
 
-@pytest.mark.parametrize("kind", ["mixed", "skewed", "latent", "sparse"])
+@pytest.mark.parametrize("kind", ["mixed", "skewed", "blocks", "latent", "sparse"])
 def test_garbage_all_over_an_index_array_does_no_harm(backend, kind):
     if kind in ("mixed", "skewed"):
         problem = paged(requests(backend, MIXED if kind == "mixed" else SKEWED), "prefix_ranges")
+    elif kind == "blocks":
+        problem = paged(requests(backend, MIXED), "block_mask")
     else:
         sequences = latent_requests(backend, [(1, 3000), (2, 70), (1, 900)], heads=128)
         problem = paged(sequences, "sparse" if kind == "sparse" else "plain", block_size=64)

@@ -300,3 +300,15 @@ def test_sparse_indices_from_a_model_that_reads_its_mask(rows, mode):
             each.model.layers[0].self_attn.indexer.register_forward_pre_hook(hide_a_key)
         with mode():
             assert masked(compare_forward(eager, ours, batch(*rows))) == len(calls)
+
+
+@pytest.mark.parametrize("rows", [UNPADDED, RIGHT, LEFT], ids=["no", "right", "left"])
+def test_a_decoder_that_chooses_blocks_of_keys(rows):
+    sparse = {"index_n_heads": 2, "index_head_dim": 16, "index_block_size": 2}
+    sparse |= {"index_topk_blocks": 2, "layer_types": ["minimax_m3_sparse"] * 2}
+    dense = {"mlp_layer_types": ["dense"] * 2, "dense_intermediate_size": 64, "rotary_dim": 8}
+    eager, ours = pair(build(transformers.MiniMaxM3VLForCausalLM, **DECODER | sparse | dense))
+    calls = compare_forward(eager, ours, batch(*rows))
+    assert all(call.config.has_block_mask for call in calls)
+    assert masked(calls) == (len(calls) if rows is LEFT else 0)  # Its blocks count the padding.
+    compare_generation(eager, ours, batch(*UNPADDED))

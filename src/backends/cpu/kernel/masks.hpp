@@ -1,7 +1,7 @@
 // What is added to a tile's scores: `mask`, ALiBi, and -inf for each hidden key.
 #pragma once
 
-#include "backends/cpu/kernel/walk.hpp"
+#include "backends/cpu/kernel/blocks.hpp"
 
 namespace regard::cpu::REGARD_ISA {
 
@@ -36,7 +36,7 @@ inline void write_row_bias(const Walk& walk, int kv_head, const Row& row, Range 
     }
   }
   const float slope =
-      batch.alibi_slopes ? static_cast<float>(real_at(batch.alibi_slopes, head)) : 0;
+      batch.alibi_slopes ? static_cast<float>(alibi_slope(batch, walk.sequence.index, head)) : 0;
   const std::int64_t position = position_of(walk.sequence, row.query);
   for (int first = 0; first < slots.size(); first += kLanes) {
     const Ints index = lane_numbers() + first;
@@ -54,6 +54,20 @@ inline void write_row_bias(const Walk& walk, int kv_head, const Row& row, Range 
   }
 }
 
+/// Puts -inf in a row's bias for its keys in hidden blocks.
+inline void hide_blocks(const Walk& walk, int kv_head, const Row& row, Range slots, float* bias) {
+  const Batch& batch = walk.call.batch;
+  const std::int64_t size = walk.named_keys != nullptr ? 1 : batch.block_mask_size.keys;
+  const Range seen = row.visible.within(slots);
+  for (std::int64_t slot = seen.begin; slot < seen.end;) {
+    const std::int64_t end = std::min(slot - slot % size + size, seen.end);
+    if (!block_is_visible(batch, walk.sequence.index, walk.head(kv_head, row), row.query,
+                          walk.key(slot)))
+      std::fill(bias + (slot - slots.begin), bias + (end - slots.begin), -kInfinity);
+    slot = end;
+  }
+}
+
 enum class Bias : std::uint8_t { none, some, all_hidden };
 
 inline constexpr std::ptrdiff_t kBiasPitch = pitch_of(kTileKeys);
@@ -62,9 +76,15 @@ inline constexpr std::ptrdiff_t kBiasPitch = pitch_of(kTileKeys);
 inline Bias write_bias(const Walk& walk, int kv_head, const Panel& panel, Range slots,
                        float* bias) {
   const Batch& batch = walk.call.batch;
-  if (!batch.mask && !batch.alibi_slopes && panel.seen_by_all.covers(slots)) return Bias::none;
+  const BlockRows blocks(walk, panel.rows, panel.count, kv_head);
+  const Range seen = panel.seen_by_any.within(slots);
+  if (blocks.hides_all(seen)) return Bias::all_hidden;
+  const bool clear = blocks.hides_none(seen);
+  if (clear && !batch.mask && !batch.alibi_slopes && panel.seen_by_all.covers(slots))
+    return Bias::none;
   for (int i = 0; i < panel.count; ++i) {
     write_row_bias(walk, kv_head, panel.rows[i], slots, bias + i * kBiasPitch);
+    if (!clear) hide_blocks(walk, kv_head, panel.rows[i], slots, bias + i * kBiasPitch);
   }
   if (!batch.mask) return Bias::some;
 

@@ -32,8 +32,12 @@ class Streamed {
     Tile tiles[2];
     Tile* tile = &tiles[0];
     Tile* next = &tiles[1];
-    for (tile->locate(walk_, slots, kKeys, kLanes); !tile->live.empty(); std::swap(tile, next)) {
-      next->locate(walk_, {tile->live.end, slots.end}, kKeys, kLanes);
+    const BlockRows blocks(walk_, walk_.rows, task_.rows, task_.first_kv_head, task_.kv_heads);
+    const auto locate_from = [&](Tile& which, std::int64_t first) {
+      which.locate(walk_, blocks.from_first_seen({first, slots.end}, kKeys), kKeys, kLanes);
+    };
+    for (locate_from(*tile, slots.begin); !tile->live.empty(); std::swap(tile, next)) {
+      locate_from(*next, tile->live.end);
       const bool more = !next->live.empty() && next->count() >= tile->count();
       if (more) start_page_walks(*next);
       const int heads = task_.kv_heads;

@@ -27,6 +27,7 @@
 #include "backends/cpu/scratch.hpp"
 #include "backends/cpu/task.hpp"
 #include "core/scalar.hpp"
+#include "core/score_terms.hpp"
 
 #define REGARD_PRAGMA(text) _Pragma(#text)
 

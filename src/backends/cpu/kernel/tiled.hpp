@@ -37,9 +37,12 @@ class Tiled {
     Tile tiles[2];
     Tile* tile = &tiles[0];
     Tile* next = &tiles[1];
-    for (tile->locate(walk_, slots, kTileKeys, kDepth); !tile->live.empty();
-         std::swap(tile, next)) {
-      next->locate(walk_, {tile->live.end, slots.end}, kTileKeys, kDepth);
+    const BlockRows blocks(walk_, walk_.rows, walk_.task.rows, kv_head_);
+    const auto locate_from = [&](Tile& which, std::int64_t first) {
+      which.locate(walk_, blocks.from_first_seen({first, slots.end}, kTileKeys), kTileKeys, kDepth);
+    };
+    for (locate_from(*tile, slots.begin); !tile->live.empty(); std::swap(tile, next)) {
+      locate_from(*next, tile->live.end);
       queue_prefetches(*tile, *next);
       add_tile(*tile);
       prefetcher_.finish();
