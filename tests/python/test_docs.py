@@ -42,7 +42,7 @@ def test_the_capability_table_is_current():
     ],
 )
 def test_a_pages_examples_run(page, printed, capsys):
-    run_examples(page)
+    run_examples(page, model=torch.nn.MultiheadAttention(16, 2))
     assert capsys.readouterr().out.startswith(printed)
 
 
@@ -72,6 +72,11 @@ def test_the_transformers_pages_examples_run(capsys):
     inputs["attention_mask"] = inputs["input_ids"] != 0
     run_examples("docs/transformers.md", inputs=inputs, tower=qwen.tower("qwen3-vl"))
     assert capsys.readouterr().out.startswith("{'cpu'} False\ncpu on cpu")
+
+
+def test_the_models_pages_example_runs(capsys):
+    run_examples("docs/models.md")
+    assert capsys.readouterr().out.startswith("6 cpu on cpu")
 
 
 def test_the_distributed_pages_example_runs_on_one_rank(monkeypatch):
