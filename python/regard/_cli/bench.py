@@ -11,18 +11,21 @@ from rich.table import Column, Table
 
 import regard
 from regard import _core
-from regard._cli import plot, results, shape
+from regard._cli import model_rows, plot, results, shape, target
 from regard._sweep import ROWS, sweep_workloads
 from regard._workloads import DTYPES, Comparison, Workload, named_workloads, pick
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
-    target = parser.add_mutually_exclusive_group()
-    target.add_argument(
-        "workload", nargs="?", metavar="WORKLOAD", help="a name or a group from --list"
+    what = parser.add_mutually_exclusive_group()
+    what.add_argument(
+        "workload",
+        nargs="?",
+        metavar="WORKLOAD",
+        help="a name or a group from --list, or a model as for explain",
     )
-    target.add_argument("--list", action="store_true", help="list the workloads")
+    what.add_argument("--list", action="store_true", help="list the workloads")
     parser.add_argument(
         "--sweep", type=int, metavar="SEED", help=f"{ROWS} random workloads in place of those named"
     )
@@ -47,7 +50,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
     """List the workloads, or measure one or several."""
-    workloads = _workloads(arguments)
+    if of_a_model := arguments.sweep is None and model_rows.names_a_model(arguments.workload):
+        model, workloads = model_rows.workloads(arguments)
+        target.show(model, Console(stderr=True) if arguments.json else console)
+    else:
+        workloads = _workloads(arguments)
     if arguments.dtype is not None:
         workloads = [dataclasses.replace(row, dtype=arguments.dtype) for row in workloads]
     if arguments.list:
@@ -55,7 +62,7 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
             raise ValueError(f"--plot is '{arguments.plot}', but --list measures nothing to draw")
         _list(workloads, arguments, console)
         return 0
-    if len(workloads) > 1:
+    if len(workloads) > 1 or (of_a_model and arguments.plot is None):
         if arguments.plot is not None:
             raise ValueError(f"--plot draws one workload, but {len(workloads)} are asked for")
         return _run_several(workloads, arguments, console)

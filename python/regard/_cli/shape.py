@@ -6,6 +6,7 @@ from typing import Any
 
 from regard._workloads import ENGINE_CONTEXT, MOST_QUERIES_IN_A_STEP, Workload
 
+_NO_LENGTHS = "the shape has no lengths; give --q-len or --seqs"
 _COUNT: dict[str, Any] = {"type": int, "metavar": "N"}
 _SWITCH: dict[str, Any] = {"action": "store_true"}
 
@@ -78,28 +79,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(flag, dest=field, default=None, help=text, **form)
 
 
+def fields() -> dict[str, str]:
+    """Return the field that each flag sets."""
+    return {flag: field for flag, field, *_ in _FLAGS}
+
+
+def values(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the fields whose flags were given."""
+    found = {field: getattr(arguments, field) for field in fields().values()}
+    return {field: value for field, value in found.items() if value is not None}
+
+
 def given(arguments: argparse.Namespace) -> list[str]:
     """Return those of the flags that were given."""
-    return [flag for flag, field, *_ in _FLAGS if getattr(arguments, field) is not None]
+    return [flag for flag, field in fields().items() if field in values(arguments)]
+
+
+def take_lengths(found: dict[str, Any]) -> list[tuple[int, int, int]]:
+    """Remove the lengths from `values`, and return them as `seqs`. Empty if there are none."""
+    lengths = {name: found.pop(name) for name in ("batch", "q_len", "kv_len") if name in found}
+    if "seqs" in found and lengths:
+        raise ValueError("--seqs takes the place of --batch, --q-len and --kv-len; give only one")
+    if not lengths:
+        return list(found.pop("seqs", ()))
+    if "q_len" not in lengths:
+        raise ValueError(_NO_LENGTHS)
+    queries = lengths["q_len"]
+    return [(lengths.get("batch", 1), queries, lengths.get("kv_len", queries))]
 
 
 def workload(arguments: argparse.Namespace) -> Workload:
     """Return the workload that the flags describe. Its values are checked in the extension."""
-    values = {field: getattr(arguments, field) for _, field, *_ in _FLAGS}
-    fields = {field: value for field, value in values.items() if value is not None}
-    if "head_size" not in fields:
+    found = values(arguments)
+    if "head_size" not in found:
         raise ValueError("give a WORKLOAD or --list, or a shape with --head-size and its lengths")
-    lengths = {name: fields.pop(name) for name in ("batch", "q_len", "kv_len") if name in fields}
-    if "seqs" in fields and lengths:
-        raise ValueError("--seqs takes the place of --batch, --q-len and --kv-len; give only one")
-    if "seqs" not in fields:
-        if "q_len" not in lengths:
-            raise ValueError("the shape has no lengths; give --q-len or --seqs")
-        queries = lengths["q_len"]
-        fields["seqs"] = [(lengths.get("batch", 1), queries, lengths.get("kv_len", queries))]
-    fields.setdefault("kv_heads", fields.setdefault("heads", 1))
-    fields.setdefault("type", "encoder" if "vision" in fields else "decoder")
-    return Workload(name="custom", group="custom", **fields)
+    if not (seqs := take_lengths(found)):
+        raise ValueError(_NO_LENGTHS)
+    found.setdefault("kv_heads", found.setdefault("heads", 1))
+    found.setdefault("type", "encoder" if "vision" in found else "decoder")
+    return Workload(name="custom", group="custom", seqs=seqs, **found)
 
 
 def summary(row: Workload) -> str:

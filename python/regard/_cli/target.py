@@ -12,7 +12,7 @@ from regard._models import CACHE_FIELDS, SERVING_FIELDS, Layer, Model, fields_of
 _FIELDS = fields_of(regard.Config(head_size=1))
 _MAX_REACH = 2**31 - 1
 _HELP = {
-    "dtype": "float16, bfloat16, float32 or auto (default: the model's, else float16)",
+    "dtype": "float16, bfloat16, float32 or auto (default: what the model loads in, else float16)",
     "kv_cache_dtype": "fp8 (which is fp8_e4m3), fp8_e5m2 or auto (default: --dtype)",
     "block_size": "tokens in a block of the KV cache",
     "attn_type": "decoder (default), encoder, encoder_only or encoder_decoder",
@@ -98,6 +98,7 @@ def record(model: Model) -> dict[str, Any]:
     return {
         "file": model.file or None,
         "model_type": model.model_type or None,
+        "watched_in": model.watched_in or None,
         "notes": model.notes,
     }
 
@@ -124,7 +125,8 @@ def show(model: Model, console: Console) -> None:
     """Print what was read, and what was assumed."""
     if model.file:
         family = f" ({ascii(model.model_type)[1:-1]:.60})" if model.model_type else ""
-        console.print(f"Model: {model.file}{family}", soft_wrap=True)
+        how = f", as {model.watched_in} runs it" if model.watched_in else ""
+        console.print(f"Model: {model.file}{family}{how}", soft_wrap=True)
     if any(layer.guessed for layer in model.layers):
         console.print(
             "  warning: Regard does not know all of this architecture. The layers marked "

@@ -67,7 +67,7 @@ def _obstacle(
 
 class _Redirection(TorchFunctionMode):
     def __init__(self, layer: str, backend: str | None, vision: bool) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.layer, self.backend, self.vision = layer, backend, vision
 
     def __torch_function__(

@@ -1,11 +1,11 @@
-"""Reads a model's config.json into its kinds of attention layer, without transformers."""
+"""Finds a model's kinds of attention layer: by watching it, or else from its config's keys."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from regard._core import Config
 from regard._models import hybrid, parts
+from regard._models.dtype import loaded_dtype
 from regard._models.layers import Layer, fields_of, merged, with_fields
 from regard._models.section import MAX_SIZE, Section
 from regard._models.source import read_config
@@ -30,7 +30,6 @@ SERVING_FIELDS = (
     "batch_invariant",
     "unaligned",
 )
-DEFAULT_DTYPE = "float16"
 
 
 @dataclass(frozen=True)
@@ -41,6 +40,7 @@ class Model:
     model_type: str
     layers: list[Layer]
     notes: list[str]
+    watched_in: str = ""  # The library that ran it, if one did.
 
 
 def load_model(name: str, serving: Mapping[str, Any] | None = None) -> Model:
@@ -54,32 +54,34 @@ def load_model(name: str, serving: Mapping[str, Any] | None = None) -> Model:
         ValueError: With the file, the place in it and the cause.
     """
     top = read_config(name)
-    layers = merged(parts.read_model(top))
+    layers, watched_in = _find_layers(top)
     if not layers:
         raise ValueError(f"{top.file}: none of this model's layers is an attention layer")
     fields = dict(serving or {})
     if "dtype" not in fields:
-        fields["dtype"] = _stored_dtype(top)
+        fields["dtype"] = loaded_dtype(top)
     layers = [_served(layer, fields, top) for layer in layers]
-    return Model(top.file, top.text("model_type"), layers, top.notes)
+    return Model(top.file, top.text("model_type"), layers, top.notes, watched_in)
 
 
-def _stored_dtype(top: Section) -> str:
-    """A model is loaded in one dtype: the top level's, or else its language model's."""
-    for section in parts.main_sections(top):
-        key = "dtype" if section.has("dtype") else "torch_dtype"
-        name = section.text(key).removeprefix("torch.")
-        if name in ("", "auto"):
-            continue
-        try:
-            dtype = Config(head_size=1, dtype=name).dtype
-        except (ValueError, TypeError):
-            raise section.error(key, "attention cannot run in that: give --dtype") from None
-        if dtype == "float32":
-            top.note("the weights are float32; if you serve them in 16 bits, give --dtype")
-        return dtype
-    top.note(f"the config gives no dtype, so {DEFAULT_DTYPE} is taken; --dtype overrides that")
-    return DEFAULT_DTYPE
+def _find_layers(top: Section) -> tuple[list[Layer], str]:
+    """Where watching leaves layers out, a rule for the type is the better answer."""
+    from regard._watch import watch  # It makes the layers that are defined here.
+
+    parts.check_limits(top)
+    sighting = watch(top.values)
+    if sighting is None:
+        return merged(parts.read_model(top)), ""
+    model_type = top.text("model_type")
+    if not sighting.failure or (sighting.layers and not parts.is_known(model_type)):
+        top.notes += filter(None, [sighting.failure, *sighting.notes])
+        layers = parts.for_architecture(top, [*sighting.layers], sighting.built.__eq__)
+        return layers, sighting.library
+    top.note(f"{sighting.failure}; so only the config's keys are read")
+    try:
+        return merged(parts.read_model(top)), ""
+    except ValueError as error:
+        raise ValueError(f"{error} ({sighting.failure})") from None
 
 
 def _served(layer: Layer, fields: Mapping[str, Any], top: Section) -> Layer:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from regard._models import layouts
-from regard._models.layers import Layer, State, head_fields, make_layer
+from regard._models.layers import Layer, State, head_fields, latent_layers, make_layer
 from regard._models.layouts import CHUNKED, CROSS, FULL, SLIDING, Layout
 from regard._models.section import Section
 
@@ -149,29 +149,16 @@ def _sliding_window(section: Section) -> int | None:
 
 
 def _latent(section: Section, fields: dict[str, Any]) -> list[Layer]:
-    """Decoding attends to the compressed cache; a prefill expands it into a key for each head."""
-    heads, rank = section.size("num_attention_heads"), section.size("kv_lora_rank")
     rotary = section.size("qk_rope_head_dim", least=0)
     top_k = section.optional_size("index_topk")
-    common = {**fields, "num_heads": heads, "use_sparse": top_k is not None}
-    sparse = f"; each query sees {top_k} chosen keys" if top_k else ""
-    compressed = {"head_size": rank + rotary, "value_size": rank, "num_kv_heads": 1}
     expanded = {
+        "num_heads": section.size("num_attention_heads"),
         "head_size": section.size("qk_nope_head_dim", least=0) + rotary,
         "value_size": section.size("v_head_dim"),
+        "use_sparse": top_k is not None,
     }
-    decode = make_layer(
-        section,
-        "latent",
-        1,
-        {**common, **compressed, "use_mla": True},
-        detail=f"decoding, on the compressed cache{sparse}",
-    )
-    prefill = make_layer(
-        section,
-        "latent_prefill",
-        1,
-        {**common, **expanded},
-        detail=f"the latent layers, on keys expanded for each head{sparse}",
-    )
-    return [decode, replace(prefill, cached=False)] if decode.cached else [prefill]
+    layer = make_layer(section, "latent_prefill", 1, fields | expanded)
+    try:
+        return latent_layers(layer, section.size("kv_lora_rank"), rotary, top_k)
+    except ValueError as error:
+        raise section.error("kv_lora_rank", str(error)) from None

@@ -68,8 +68,8 @@ def windowed_vision(section: Section) -> list[Layer]:
     merge = section.size("spatial_merge_size")
     side = section.size("window_size") // merge // section.size("patch_size") * merge
     detail = f"each window of up to {side * side} patches is passed as a sequence"
-    windows = replace(whole, kind="vision_windows", count=whole.count - count, detail=detail)
-    return [windows, replace(whole, count=count)]
+    windows = replace(whole, kind="vision_windows", detail=detail, piece=side * side)
+    return [replace(windows, count=whole.count - count), replace(whole, count=count)]
 
 
 def mllama_vision(section: Section) -> list[Layer]:

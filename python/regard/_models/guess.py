@@ -16,11 +16,16 @@ _ENCODES = ("MaskedLM", "ForCTC")
 _HEAD_COUNTS = frozenset(
     spellings("num_attention_heads", "encoder_attention_heads", "decoder_attention_heads")
 )
-_CHANGES_ATTENTION = re.compile(
-    "alibi|attention_(chunk|type|layer)|attn_(config|layer|logit|type)|bidirectional|cross_att"
-    "|hybrid|kv_head|layer_type|linear_|local_att|mamba|relative_|rel_pos|sink|sparse_att"
-    "|sparse_config|ssm|swa_|v_head|window"
+_SHAPES_ATTENTION = re.compile(
+    "alibi|attention_(chunk|layer)|attn_(config|layer|logit)|bidirectional|cross_att|hybrid|kv_head"
+    "|layer_(type|pattern)|local_(att|layer)|relative_|rel_pos|single_layers|sinks?(_|$)|sparse_att"
+    "|sparse_config|swa_|v_head|window"
 )
+_MAY_SHAPE_IT = re.compile("att(entio)?n_type|linear_|mamba|ssm")
+_LEAVES_IT = re.compile(
+    "^(mlp|moe|ffn)_|hidden_size$|max_relative|_max_distance|^(n|context)_window"
+)
+_LAYS_OUT = re.compile("_pattern$|max_window_layers|attn_layer|^sliding_window$")
 _ADVICE = "describe a layer with --head-size and other fields, in place of the model"
 
 
@@ -46,16 +51,37 @@ def read_stack(section: Section, model_type: str) -> list[Layer]:
     rule, reading = choice
     section = replace(section, defaults={"use_sliding_window": True}, used=set())
     layers = rule(section)
+    unread = {key: x for key, x in section.values.items() if x and key not in section.used}
+    shaping = [key for key in unread if _SHAPES_ATTENTION.search(key)]
+    if ignored := [key for key in shaping if not _agrees(key, section, layers)]:
+        keys = ", ".join(map(section.place, ignored[:20]))
+        raise ValueError(
+            f"{section.file}: {subject}, and these keys shape its attention but are not "
+            f"understood: {keys}; {_ADVICE}"
+        )
     section.note(f"{subject}; it is read as {reading}")
-    unread = [
-        key
-        for key, value in section.values.items()
-        if value and key not in section.used and _CHANGES_ATTENTION.search(key)
-    ]
-    if unread:
-        keys = ", ".join(map(section.place, unread[:20]))
+    if doubtful := [key for key in unread if key in shaping or _MAY_SHAPE_IT.search(key)]:
+        keys = ", ".join(map(section.place, doubtful[:20]))
         section.note(f"not read, though they may change the attention: {keys}")
     return layers
+
+
+def _agrees(key: str, section: Section, layers: list[Layer]) -> bool:
+    """Whether the guess can stand though this key was not read."""
+    value = section.values[key]
+    if _LEAVES_IT.search(key) or (_LAYS_OUT.search(key) and section.has("layer_types")):
+        return True
+    if "relative_" in key:
+        return any(layer.config.has_mask for layer in layers)
+    if all(layer.config.vision for layer in layers):  # Its windows are short sequences.
+        return "window" in key or key == "layer_types"
+    if isinstance(value, list):  # One entry for each layer, and all alike.
+        return "window" not in key and all(entry in (0, layouts.FULL) for entry in value)
+    if "window" in key:
+        unused = section.values.get("use_sliding_window") is False
+        return unused or any(x.window and x.window[0] + 1 == value for x in layers)
+    field = "num_kv_heads" if "kv_head" in key else "value_size" if "v_head" in key else None
+    return field is not None and all(getattr(x.config, field) == value for x in layers)
 
 
 def _choose(section: Section) -> tuple[Rule, str] | None:

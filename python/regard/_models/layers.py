@@ -33,7 +33,9 @@ class Layer:
         cached: Its keys live in a KV cache, so a block size and a cache dtype apply.
         detail: What the config does not tell.
         state: Of the recurrent layers whose pages its cache shares.
-        guessed: No rule for its architecture is known, so any of this may be wrong.
+        guessed: It was not seen at work in its model, and has no rule, so any of this may be wrong.
+        piece: The most tokens in one of a tower's windows.
+        top_k: The keys that a sparse layer chooses for each query.
     """
 
     part: str
@@ -45,6 +47,8 @@ class Layer:
     detail: str = ""
     state: State | None = None
     guessed: bool = False
+    piece: int | None = None
+    top_k: int | None = None
 
     @property
     def name(self) -> str:
@@ -69,6 +73,20 @@ def make_layer(
     cached = config.attn_type in ("decoder", "encoder_decoder")
     part = section.place().replace("_config", "")
     return Layer(part, kind, count, config, window, cached, detail)
+
+
+def latent_layers(expanded: Layer, rank: int, rotary: int, top_k: int | None) -> list[Layer]:
+    """Decoding attends to the compressed cache; a prefill expands it into a key for each head."""
+    sparse = f"; each query sees {top_k} chosen keys" if top_k else ""
+    detail = f"the latent layers, on keys expanded for each head{sparse}"
+    expanded = replace(expanded, top_k=top_k)
+    prefill = replace(expanded, kind="latent_prefill", cached=False, detail=detail)
+    if not expanded.cached:
+        return [prefill]
+    sizes = {"head_size": rank + rotary, "value_size": rank, "num_kv_heads": 1}
+    config = with_fields(expanded.config, **sizes, use_mla=True)
+    detail = f"decoding, on the compressed cache{sparse}"
+    return [replace(expanded, kind="latent", config=config, detail=detail), prefill]
 
 
 def merged(layers: Iterable[Layer]) -> list[Layer]:

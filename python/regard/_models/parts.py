@@ -1,18 +1,20 @@
 """Walks a config's sections, and reads each by its family's rule."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 
 from regard._models import guess
 from regard._models.composites import COMPOSITES, Part
 from regard._models.decoders import require_causal
 from regard._models.families import FAMILIES, OPTIONAL_KEYS
 from regard._models.layers import Layer, with_fields
-from regard._models.section import Section, shown, spellings
+from regard._models.section import MAX_LAYERS, Section, shown, spellings
 
 MAX_PARTS = 32
+_COUNTS_LAYERS = re.compile("(^|_)(layers?|depth)$")
 # A model without one of these parts is not worth reporting on, so its errors are the file's.
 _MAIN_PART = re.compile("(text|llm|language|thinker)_config|(en|de)coder")
 _TOWER = re.compile("(vision|visual|audio|speech)\\w*_config")
@@ -20,25 +22,44 @@ _TOWER = re.compile("(vision|visual|audio|speech)\\w*_config")
 _CLASS_ENDING = "(text|vision|encoder|mt|with|lmhead|doubleheads)*(model|for|backbone)\\w*"
 
 
+def check_limits(top: Section) -> None:
+    """Refuse a config that would take long to read, or to build."""
+    sections = list(islice(_all_parts(top), MAX_PARTS + 1))
+    for part in sections[MAX_PARTS:]:
+        raise ValueError(f"{top.file}: {part.place()} follows {MAX_PARTS} other nested configs")
+    for section in (top, *sections):
+        for key, value in section.values.items():
+            if _COUNTS_LAYERS.search(key) and type(value) is int and value > MAX_LAYERS:
+                section.layer_count(key)  # It raises.
+
+
+def is_known(model_type: str) -> bool:
+    """Whether there is a rule for it."""
+    return model_type in FAMILIES or model_type in COMPOSITES
+
+
+def for_architecture(top: Section, layers: list[Layer], fits: Callable[[str], Any]) -> list[Layer]:
+    """The layers of a model's type are only a guess for a class that the type does not have."""
+    model_type = top.text("model_type")
+    if any(key.startswith("AutoModel") for key in top.child("auto_map").values):
+        top.note(f"auto_map names code of the model's own; transformers' {model_type} is assumed")
+    names = top.names("architectures")
+    if names and not any(map(fits, names)):
+        top.note(f"the architecture {shown(names[0])} is not known; it is read as {model_type}")
+        return _guessed(layers)
+    return layers
+
+
 def read_model(top: Section) -> list[Layer]:
     """Return the layers of all of a model's parts."""
-    for part in islice(_all_parts(top), MAX_PARTS, None):
-        raise ValueError(f"{top.file}: {part.place()} follows {MAX_PARTS} other nested configs")
     model_type = top.text("model_type")
     # transformers loads a Mistral that lists its layers' types as a Ministral.
     listed = model_type == "mistral" and top.has("layer_types")
     layers = _read(top, "ministral" if listed else model_type)
-    if model_type not in FAMILIES and model_type not in COMPOSITES:
+    if not is_known(model_type):
         return layers
-
-    if any(key.startswith("AutoModel") for key in top.child("auto_map").values):
-        top.note(f"auto_map names code of the model's own; transformers' {model_type} is assumed")
     stem = _letters(re.sub("_(text|vision)(_model)?$", "", model_type))
-    for name in top.names("architectures"):
-        if not re.fullmatch(stem + _CLASS_ENDING, _letters(name)):
-            top.note(f"the architecture {shown(name)} is not known; it is read as {model_type}")
-            return _guessed(layers)
-    return layers
+    return for_architecture(top, layers, lambda x: re.fullmatch(stem + _CLASS_ENDING, _letters(x)))
 
 
 def main_sections(section: Section) -> Iterator[Section]:

@@ -61,25 +61,15 @@ def _parse(data: bytes, path: Path, notes: list[str]) -> dict[str, Any]:
             repeated.update(key for key, value in pairs if value != merged[key])
         return merged
 
-    too_deep = f"{path} is nested more than {MAX_DEPTH} levels deep"
     try:
         values = json.loads(data, object_pairs_hook=merge)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
-        rest = error.doc[error.pos : error.pos + 80].splitlines()
-        found = shown(rest[0]) if rest else "the end of the file"
-        raise ValueError(f"{path}, {place}: not JSON at {found}: {error.msg}") from None
-    except UnicodeDecodeError as error:
-        raise ValueError(
-            f"{path}, byte {error.start}: not {error.encoding} text; a config is JSON in UTF-8, "
-            "UTF-16 or UTF-32"
-        ) from None
-    except RecursionError:
-        raise ValueError(too_deep) from None
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+        raise ValueError(f"{path}, {place}: not JSON: {error.msg}") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path}: not JSON: {error}") from None
     if _depth(values) > MAX_DEPTH:
-        raise ValueError(too_deep)
+        raise ValueError(f"{path} is nested more than {MAX_DEPTH} levels deep")
     if not isinstance(values, dict):
         raise ValueError(f"{path} holds {shown(values)}; a config is a JSON object")
     if repeated:

@@ -64,10 +64,9 @@ def flash_attn_varlen_qkvpacked_func(
     """`flash_attn_varlen_func` on `[tokens, 3, heads, size]`."""
     q, k, v = _apart("qkv", qkv, ("tokens",), 3)
     lengths = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
-    scores = softmax_scale, causal, window_size, softcap, alibi_slopes
-    return flash_attn_varlen_func(
-        q, k, v, *lengths, dropout_p, *scores, deterministic, return_attn_probs
-    )
+    scores = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
+    given = *lengths, *scores, deterministic, return_attn_probs
+    return flash_attn_varlen_func(q, k, v, *given)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -89,7 +88,6 @@ def flash_attn_varlen_kvpacked_func(
     """`flash_attn_varlen_func` on a `kv` of `[tokens, 2, kv_heads, size]`."""
     k, v = _apart("kv", kv, ("tokens",), 2)
     lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-    scores = softmax_scale, causal, window_size, softcap, alibi_slopes
-    return flash_attn_varlen_func(
-        q, k, v, *lengths, dropout_p, *scores, deterministic, return_attn_probs
-    )
+    scores = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
+    given = *lengths, *scores, deterministic, return_attn_probs
+    return flash_attn_varlen_func(q, k, v, *given)

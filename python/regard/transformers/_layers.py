@@ -19,7 +19,10 @@ NAMES = NAME, PACKED, PAGED
 def is_vision(layer: nn.Module) -> bool:
     """Whether the layer belongs to a model of patches that has no vocabulary."""
     config = getattr(layer, "config", None)
-    return hasattr(config, "patch_size") and not hasattr(config, "vocab_size")
+    if not hasattr(config, "patch_size"):
+        return False
+    # Some towers' files hold a vocab_size that they never use, as Mistral 3's does.
+    return not hasattr(config, "vocab_size") or type(config).__name__.endswith("VisionConfig")
 
 
 def attn_type(layer: nn.Module) -> str:

@@ -19,7 +19,7 @@ class _Pass:
 
 
 # By the offsets or a config, then by the config. Plans hold an alias, so the offsets can be freed.
-_passes: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_passes: Any = WeakIdKeyDictionary()
 
 
 def _pass_of(layer: nn.Module, owner: object) -> _Pass:

@@ -37,11 +37,12 @@ def _configured(model: nn.Module) -> Iterator[tuple[nn.Module, PreTrainedConfig]
             yield module, config
 
 
-def _name_regard(model: nn.Module) -> None:
+def name_served_parts(model: nn.Module, name: str = NAME) -> None:
+    """Gives this implementation to the configs whose layers call the attention interface."""
     parts = [(module, config, implementation(config)) for module, config in _configured(model)]
     served = {id(config): config for module, config, _ in parts if reaches_regard(module)}
     for config in served.values():
-        set_implementation(config, NAME, nested=True)
+        set_implementation(config, name, nested=True)
     for module, config, before in parts:
         # A part that Regard does not serve keeps its implementation, and so the masks it expects.
         if id(config) not in served:
@@ -72,7 +73,7 @@ def on(
     model: nn.Module, encoders: list[nn.Module], backend: str | None, vision_backend: str | None
 ) -> None:
     """transformers' part of `regard.enable`. `encoders` may leave out their padding."""
-    _name_regard(model)
+    name_served_parts(model)
     adapt(model)
     _mpnet.serve(model)
     for encoder in encoders:  # Before a backend is forced, as the model may yet change its device.
@@ -107,7 +108,7 @@ def enable(model: Model, backend: str | None = None, vision_backend: str | None 
         )
     layers.check_backends(name, vision, backend, vision_backend)
     layers.warn_of_own_attention(model, calls_the_interface, stacklevel=2)
-    _name_regard(model)
+    name_served_parts(model)
     adapt(model)
     _force_backends(model, backend, vision_backend)
     return model

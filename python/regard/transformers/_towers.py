@@ -4,6 +4,7 @@ A tower does so only for an implementation with "flash" in its name, so its conf
 """
 
 import inspect
+from collections.abc import Container, Iterator
 from functools import cache
 from typing import Any
 
@@ -63,19 +64,27 @@ def _holds_the_layers(module: nn.Module) -> bool:
     return any(calls_the_interface(part) for blocks in lists for part in blocks.modules())
 
 
-def pack_towers(model: nn.Module) -> None:
-    """Those whose layers take `cu_seqlens`, and those that, as Pixtral, pass on positions."""
+def packable(model: nn.Module, names: Container[str | None]) -> Iterator[tuple[list[Any], bool]]:
+    """The modules of each tower with one of these implementations, and whether it has offsets.
+
+    A tower's layers take `cu_seqlens`, or else, as Pixtral's, are passed positions.
+    """
     by_config: dict[int, list[Any]] = {}
     for module in model.modules():
-        if implementation_of(module) in (NAME, PACKED):
+        if implementation_of(module) in names:
             by_config.setdefault(id(module.config), []).append(module)
     for modules in by_config.values():
         layers = [module for module in modules if calls_the_interface(module)]
         by_offsets = all(_leaves_flash_to(layer, "cu_seqlens") for layer in layers)
         by_positions = any(is_vision(x) and _leaves_flash_to(x, "position_ids") for x in modules)
-        if not layers or not (by_offsets or by_positions):
-            continue
-        set_implementation(layers[0].config, PACKED, nested=False)
+        if layers and (by_offsets or by_positions):
+            yield modules, by_offsets
+
+
+def pack_towers(model: nn.Module) -> None:
+    """Those that bear Regard's name."""
+    for modules, by_offsets in packable(model, (NAME, PACKED)):
+        set_implementation(modules[0].config, PACKED, nested=False)
         for stack in () if by_offsets else filter(_holds_the_layers, modules):
             if _find_segments not in stack._forward_pre_hooks.values():
                 stack.register_forward_pre_hook(_find_segments, with_kwargs=True)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.utils import ModelOutput
+from transformers.utils.generic import ModelOutput
 
 from regard._hosts.stand_in import StandIn
 from regard._record import unrecorded
@@ -74,7 +74,9 @@ class _Unpadded(StandIn):
 
         def padded(states: Tensor) -> Tensor:
             zeros = states.new_zeros(ids.numel(), states.shape[-1])
-            return zeros.index_copy_(0, rows.to(states.device), states[0]).unflatten(0, ids.shape)
+            return zeros.index_copy_(0, rows.to(states.device), states[0]).view(
+                *ids.shape, *zeros.shape[1:]
+            )
 
         fields = {"last_hidden_state": padded(result["last_hidden_state"])}
         if "hidden_states" in result:
@@ -124,7 +126,7 @@ def unpad(model: nn.Module) -> None:
     training = {module: module.training for module in base.modules()}
     try:
         with torch.no_grad(), unrecorded():
-            base.eval()
+            base.train(False)
             why = None if _agrees(stand_in) else "packing would change its results"
     except Exception as error:  # Whatever the model makes of packed rows, padded ones still work.
         why = f"a trial with packed rows raised {type(error).__name__}: {error}"

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from regard import _watch
 from regard._cli import main
 
 
@@ -12,8 +13,14 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def no_hub(monkeypatch):
+def no_hub(monkeypatch, by_keys):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+
+
+@pytest.fixture
+def by_keys(monkeypatch):
+    """As without the model's library, which the test itself may still use."""
+    monkeypatch.setattr(_watch, "watch", lambda values: None)
 
 
 @pytest.fixture

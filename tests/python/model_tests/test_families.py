@@ -16,6 +16,8 @@ from regard._models.families import FAMILIES
 from .observe import Seen, observe, recurrent_state
 from .small import small_config
 
+pytestmark = pytest.mark.usefixtures("by_keys")
+
 EVERYDAY = [
     "bamba",
     "bert",

@@ -100,3 +100,12 @@ def test_records_nest_and_close():
         assert len(backends_of(model, **INPUTS)) == 2
     model(**INPUTS)
     assert len(outer) == 4
+
+
+def test_a_tower_whose_config_holds_a_vocabulary_is_still_a_tower():
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config = transformers.PixtralVisionConfig(**sizes, intermediate_size=8, vocab_size=32000)
+    tower = regard.enable(transformers.PixtralVisionModel(config).eval())
+    with torch.no_grad(), regard.record() as calls:
+        tower(torch.randn(2, 3, 32, 32), [(32, 32), (16, 32)])
+    assert [(call.config.vision, call.config.has_mask) for call in calls] == [(True, False)]
