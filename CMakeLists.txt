@@ -1,7 +1,9 @@
 cmake_minimum_required(VERSION 3.25)
-project(regard VERSION 0.1.0 LANGUAGES CXX)
+project(regard VERSION 0.2.0 LANGUAGES CXX)
 
 set(REGARD_CUDA AUTO CACHE STRING "Build the GPU backends: ON, OFF, or AUTO where nvcc is found")
+option(REGARD_HOPPER "With the GPU backends, build the kernels that only SM 9.0 runs" ON)
+option(REGARD_BUNDLE_OPENMP "Put the OpenMP runtime in the Python package" OFF)
 option(REGARD_PYTHON "Build the Python module" OFF)
 option(REGARD_TESTS "Build the C++ tests and examples" OFF)
 option(REGARD_FUZZ "Build the libFuzzer targets, with Clang" OFF)

@@ -1,8 +1,21 @@
-# Everything goes into .venv and build/. `make demo REGARD_CUDA=OFF` skips the GPU backends.
+# Everything goes into .venv, build/ and dist/. REGARD_CUDA=OFF skips the GPU backends.
+SHELL := bash
+.SHELLFLAGS := -o pipefail -c
+
 PYTHON ?= python3
-REGARD_CUDA ?= AUTO
 REGARD_WERROR ?= OFF
+
+# The demo alone is built for just the cards that are present, such as 86 for SM 8.6, or for none.
+ifeq ($(filter-out demo,$(MAKECMDGOALS)),)
+CARDS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
+	| grep -xE '[0-9]+\.[0-9]' | tr -d . | sort -u)
+REGARD_CUDA ?= $(if $(CARDS),AUTO,OFF)
+REGARD_CUDA_ARCHITECTURES ?= $(subst $() ,;,$(CARDS:%=%-real))
+REGARD_HOPPER ?= $(if $(filter-out 90,$(CARDS)),$(if $(filter 90,$(CARDS)),ON,OFF),ON)
+endif
+REGARD_CUDA ?= AUTO
 REGARD_CUDA_ARCHITECTURES ?=
+REGARD_HOPPER ?= ON
 
 BIN := $(CURDIR)/.venv/bin
 BUILD := build/python
@@ -16,13 +29,17 @@ CXX_SOURCES = $(shell find bench examples include python src tests \
 
 # Without isolation the build folder stays valid, so all targets share one compile of the library.
 # The arguments are the extras, and whether to build the C++ tests.
-install_package = $(PIP) install --quiet --no-build-isolation -Cbuild-dir=$(BUILD) \
-	-Ccmake.define.GTest_ROOT=$(CURDIR)/.venv/gtest/usr \
+# pip's output goes to a log, of which the compiler's progress is shown, or all if it fails.
+install_package = mkdir -p build; $(PIP) install --verbose --no-build-isolation \
+	-Cbuild-dir=$(BUILD) -Ccmake.define.GTest_ROOT=$(CURDIR)/.venv/gtest/usr \
 	-Ccmake.define.REGARD_CUDA=$(REGARD_CUDA) -Ccmake.define.REGARD_WERROR=$(REGARD_WERROR) \
-	$(REGARD_CUDA_ARCHITECTURES:%=-Ccmake.define.REGARD_CUDA_ARCHITECTURES='%') \
-	-Ccmake.define.REGARD_TESTS=$(2) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON '.$(1)'
+	-Ccmake.define.REGARD_HOPPER=$(REGARD_HOPPER) \
+	-Ccmake.define.REGARD_CUDA_ARCHITECTURES='$(REGARD_CUDA_ARCHITECTURES)' \
+	-Ccmake.define.REGARD_TESTS=$(2) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON '.$(1)' 2>&1 \
+	| tee build/install.log | sed -nuE 's|^ *\[([0-9]*0)/([0-9]+)\].*|  \1 of \2 steps|p' \
+	|| { cat build/install.log; exit 1; }
 
-.PHONY: demo install install-dev test test-sanitized build-sanitized test-vllm lint format clean
+.PHONY: demo install install-dev wheel test test-sanitized build-sanitized test-vllm lint format clean
 .NOTPARALLEL:
 
 demo: install
@@ -30,12 +47,20 @@ demo: install
 	@$(BIN)/regard backends | grep '^This build' || true
 
 install: .venv/ready
-	@echo 'Building Regard; the first build takes some minutes.'
+	@echo 'Building Regard$(if $(filter OFF,$(REGARD_CUDA)), for the CPU alone).'
 	@$(call install_package,,OFF)
 
 install-dev: .venv/ready | .venv/gtest
 	@echo 'Building Regard and its tests, and installing PyTorch, transformers and the linters.'
 	@$(call install_package,$(DEV_EXTRAS),ON)
+
+# For every GPU. From Python 3.12 it serves all later ones too; its manylinux tag is this system's.
+wheel: .venv/ready
+	$(PIP) install --quiet auditwheel patchelf
+	rm -rf build/wheel
+	$(BIN)/python -m build --outdir build/wheel -Cwheel.py-api=cp312 \
+	  -Ccmake.define.REGARD_CUDA=$(REGARD_CUDA:AUTO=ON) -Ccmake.define.REGARD_BUNDLE_OPENMP=ON
+	$(BIN)/auditwheel repair --exclude libgomp.so.1 --wheel-dir dist build/wheel/*.whl
 
 # Threads that spin while idle make the many short calls several times slower on a busy machine.
 test: export OMP_WAIT_POLICY ?= passive

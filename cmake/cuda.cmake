@@ -2,8 +2,11 @@
 set(REGARD_WITH_CUDA OFF)
 set(minimum_nvcc 12.8)
 # Machine code for SM 8.0 also runs on 8.6 and 8.9; the PTX serves any GPU that has none.
-set(REGARD_CUDA_ARCHITECTURES "75-real;80;90-real;100-real;120-real" CACHE STRING
-  "What the portable GPU kernels are compiled for, as in CMAKE_CUDA_ARCHITECTURES")
+set(REGARD_CUDA_ARCHITECTURES "" CACHE STRING
+  "What the portable GPU kernels are compiled for, as in CMAKE_CUDA_ARCHITECTURES. Empty: all")
+if(NOT REGARD_CUDA_ARCHITECTURES)
+  set(REGARD_CUDA_ARCHITECTURES "75-real;80;90-real;100-real;120-real")
+endif()
 
 if(REGARD_CUDA)
   include(CheckLanguage)

@@ -1,4 +1,6 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+# The last component is set, and the stable ABI used, if the wheel asks for that with `py-api`.
+find_package(Python 3.10 REQUIRED
+  COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 if(NOT nanobind_ROOT)
   execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
     OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
@@ -6,7 +8,7 @@ endif()
 find_package(nanobind CONFIG REQUIRED)
 
 # Optimised for size, which is nanobind's default, a call takes microseconds longer.
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE STABLE_ABI
   bindings/arrays.cpp
   bindings/call.cpp
   bindings/capabilities.cpp
@@ -30,9 +32,21 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
   bindings/xla.cpp
 )
 target_link_libraries(_core PRIVATE regard regard_internal)
-set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN")
+set_target_properties(_core regard PROPERTIES INSTALL_RPATH "$ORIGIN")
 
 # The wheel is this component alone. A plain `cmake --install` installs the C++ package instead.
-install(TARGETS _core regard LIBRARY DESTINATION regard COMPONENT python EXCLUDE_FROM_ALL)
+set(in_wheel COMPONENT python EXCLUDE_FROM_ALL)
+install(TARGETS _core LIBRARY DESTINATION regard ${in_wheel})
+if(REGARD_BUNDLE_OPENMP)
+  # Under its own name, so that a process with PyTorch's copy too has one pool of threads.
+  file(REAL_PATH ${OpenMP_gomp_LIBRARY} openmp)
+  install(PROGRAMS ${openmp} DESTINATION regard RENAME libgomp.so.1 ${in_wheel})
+endif()
+
+# The C++ package, laid out so that the Python package's folder is its prefix.
+install(TARGETS regard LIBRARY DESTINATION regard ${in_wheel})
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/include DESTINATION regard ${in_wheel})
+install(FILES regardConfig.cmake ${PROJECT_BINARY_DIR}/regardConfigVersion.cmake
+  DESTINATION regard/cmake ${in_wheel})
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/tests/python/conformance/ DESTINATION regard/_conformance
   COMPONENT python EXCLUDE_FROM_ALL FILES_MATCHING PATTERN *.py PATTERN __pycache__ EXCLUDE)

@@ -35,6 +35,7 @@ class Fault(NamedTuple):
 
 REFERENCE = "src/backends/reference/backend.cpp"
 WALK, ROWS = "src/backends/cpu/kernel/walk.hpp", "src/backends/cpu/kernel/rows.hpp"
+BLOCKS = "src/backends/cpu/kernel/blocks.hpp"
 PASSES = "src/gpu/host/passes.cu"
 GRAPH_KEY, SLOTS = "src/backends/cudnn/graph_key.cpp", "src/backends/cudnn/slots.cu"
 
@@ -61,6 +62,7 @@ FAULTS = [
     Fault("cpu", "scale", WALK, "call.batch.scale * ", ""),
     Fault("cpu", "k_scale", WALK, " * scale_at(call.batch.k_scale, kv_head)", ""),
     Fault("cpu", "32-bit offset", ROWS, "starts[i] + offset", "starts[i] + unsigned(offset)"),
+    Fault("cpu", "skipped mask tile", BLOCKS, "first - first % tile_size", "first + tile_size"),
     Fault("hopper", "window", PASSES, VISIBILITY, WIDER),
     Fault("hopper", "scale", PASSES, SCALE, "batch.k_scale.value"),
     Fault("hopper", "32-bit offset", PASSES, VALUES, NARROWED),

@@ -51,7 +51,8 @@ Scratch gpu_scratch(const Array& like, std::size_t bytes, Stream stream) {
     const auto give_back = [](void* held) noexcept {
       const nb::error_scope pending;
       const nb::object address = nb::steal(PyLong_FromVoidPtr(held));
-      if (address.is_valid()) Py_XDECREF(PyObject_CallOneArg((*release).ptr(), address.ptr()));
+      if (address.is_valid())
+        Py_XDECREF(PyObject_CallFunctionObjArgs((*release).ptr(), address.ptr(), nullptr));
       PyErr_Clear();
     };
     return {data, nb::capsule(data, give_back)};

@@ -304,14 +304,18 @@ VIEW_WRITES = {
 
 
 @pytest.mark.parametrize(
-    ("backend", "dynamic"),
+    ("name", "backend", "dynamic"),
     [
-        ("aot_eager", False),
-        pytest.param("inductor", False, marks=pytest.mark.slow),
-        pytest.param("inductor", True, marks=pytest.mark.slow),
+        *((name, "aot_eager", False) for name in VIEW_WRITES),
+        *(
+            pytest.param(
+                name, "inductor", dynamic, marks=pytest.mark.slow if index or dynamic else ()
+            )
+            for index, name in enumerate(VIEW_WRITES)
+            for dynamic in (False, True)
+        ),
     ],
 )
-@pytest.mark.parametrize("name", VIEW_WRITES)
 def test_a_write_to_a_view_lands_in_its_place(name, backend, dynamic):
     call, inputs = VIEW_WRITES[name]
     step = torch.compile(call, fullgraph=True, dynamic=dynamic, backend=backend)
@@ -362,9 +366,12 @@ def exported(layer, inputs):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*:DeprecationWarning")
 @pytest.mark.parametrize(
-    "trace", [exported, torch.jit.trace, lambda layer, inputs: make_fx(layer)(*inputs)]
+    "trace",
+    [exported, getattr(torch.jit, "trace", None), lambda layer, inputs: make_fx(layer)(*inputs)],
 )
 def test_other_tracers_record_the_operator(trace):
+    if trace is None:
+        pytest.skip("this PyTorch has no torch.jit.trace")
     inputs = qkv(7)
     assert_same(trace(Layer(), qkv())(*inputs), Layer()(*inputs))
 

@@ -3,10 +3,12 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from rich.console import Console
 
 import regard
+from regard import _core
 from regard._cli import backends, bench, check, explain, tune
 
 USAGE_ERROR = 2  # As argparse has it.
@@ -20,10 +22,19 @@ COMMANDS = {
 }
 
 
+class _ShowPrefix(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print(Path(_core.__file__).parent)
+        parser.exit()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     parser = argparse.ArgumentParser(prog="regard", description=regard.__doc__)
     parser.add_argument("--version", action="version", version=f"regard {regard.__version__}")
+    parser.add_argument(
+        "--cmake-prefix", action=_ShowPrefix, nargs=0, help="print where the C++ package is"
+    )
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, module in COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)

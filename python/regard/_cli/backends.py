@@ -38,8 +38,16 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     if not _core.built_with_cuda():
         console.print("This build is CPU-only. For the GPU backends, install with nvcc on PATH.")
     elif "cuda:0" not in platforms:
-        console.print("This build has the GPU backends, but found no GPU.")
+        console.print(f"This build has the GPU backends, but {_why_no_gpu()}.", soft_wrap=True)
     return 0
+
+
+def _why_no_gpu() -> str:
+    try:
+        regard.backends("cuda")
+    except ValueError as error:
+        return str(error)
+    return "found no GPU"
 
 
 def _plain(capabilities: regard.Capabilities) -> dict[str, str | list[str]]:

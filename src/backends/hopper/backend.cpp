@@ -34,7 +34,9 @@ gpu::Menu make_menu() {
       .latent_value_sizes = Sizes::multiples_of(8).up_to(kLatentShape.value_size),
   };
   gpu::Menu all{"hopper", capabilities, kBackendCosts, kTileCosts, fit};
-  if constexpr (REGARD_WITH_CUDA != 0) all.make_plan = make_plan;
+#ifdef REGARD_WITH_HOPPER
+  all.make_plan = make_plan;
+#endif
   for (std::size_t index = 0; index < kShapes.size(); ++index) {
     const TileShape& shape = kShapes.at(index);
     const char* kind = shape.plain() ? "plain" : shape.latent() ? "latent" : "packed";

@@ -20,7 +20,7 @@ class MenuBackend final : public Backend {
   Capabilities capabilities() const override { return menu_.capabilities; }
 
   std::unique_ptr<Plan> plan(const Request& request, const DeviceInfo& device) const override {
-    if (menu_.make_plan == nullptr) throw Declined("this build of Regard has no GPU backends");
+    if (menu_.make_plan == nullptr) throw Declined("this build of Regard leaves out its kernels");
     return menu_.make_plan(request, device, choose(menu_, request, device));
   }
 

@@ -23,7 +23,7 @@ struct Menu {
   std::span<const NamedCosts> fitted;
   /// The backend's own conditions, for a variant whose sizes and `Support` cover the request.
   Fit (*fit)(const Variant&, const Request&, const DeviceInfo&);
-  /// Null in a build without CUDA, which can still select for a described GPU.
+  /// Null in a build without its kernels, which can still select for a described GPU.
   std::unique_ptr<Plan> (*make_plan)(const Request&, const DeviceInfo&, const Candidate&){};
   std::vector<Variant> variants{};
 

@@ -1,5 +1,6 @@
 // The NVIDIA GPUs that are present.
 #include <memory>
+#include <string>
 
 #include "gpu/host/runtime.hpp"
 #include "platform/cuda/handles.hpp"
@@ -71,14 +72,26 @@ class Gpu final : public DescribedGpu {
   int index() const { return info().device.index; }
 };
 
+/// The runtime has one status for a driver that is too old and for none.
+std::string why_no_gpu(cudaError_t status) {
+  if (status != cudaErrorInsufficientDriver)
+    return concat("CUDA found no usable GPU (", cudaGetErrorString(status), ')');
+  int supported = 0;
+  if (cudaDriverGetVersion(&supported) != cudaSuccess || supported == 0)
+    return "no NVIDIA driver was found";
+  constexpr int kMajor = 1000;
+  return concat("the NVIDIA driver is too old: it supports CUDA ", supported / kMajor, '.',
+                supported % kMajor / 10, ", and this build of Regard needs one for CUDA ",
+                CUDART_VERSION / kMajor, "; update the driver, or build with an older toolkit");
+}
+
 }  // namespace
 
 DeviceFamily find_gpus() {
   int count = 0;
   if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
     cudaGetLastError();
-    return {.type = DeviceType::cuda,
-            .why_none = concat("CUDA found no usable GPU (", cudaGetErrorString(status), ')')};
+    return {.type = DeviceType::cuda, .why_none = why_no_gpu(status)};
   }
   DeviceFamily gpus{.type = DeviceType::cuda, .why_none = "CUDA found no GPU"};
   for (int index = 0; index < count; ++index) {

@@ -90,7 +90,7 @@ def test_garbage_does_no_harm(backend, step, size):
             spoilt = garbage[(places + shift) % len(garbage)]
             changed = problem.with_options(**{name: spoilt})
             if spoilt.tolist() in ([0], [1], [0, 1]):  # Valid for a single sequence.
-                backend.run(changed)
+                backend.check(changed)
             else:
                 run_or_raise(backend, changed, name)
     backend.check(problem)

@@ -218,6 +218,7 @@ def test_an_exported_model_takes_other_padding(strict):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
 def test_a_jit_trace_is_refused():
     with pytest.raises(RuntimeError, match=r"torch\.jit\.trace would record neither"):
         torch.jit.trace(lambda v: attention(LAYER, v, v, v)[0], torch.randn(1, 1, 3, 8))
