@@ -42,6 +42,11 @@ target_link_libraries(regard PRIVATE $<BUILD_INTERFACE:regard_internal> OpenMP::
 target_link_options(regard PRIVATE LINKER:--exclude-libs,ALL LINKER:-Bsymbolic-functions)
 add_subdirectory(src)
 
+# Most files are short, and would spend most of their time on these.
+set(standard_headers algorithm filesystem functional map memory mutex optional span sstream vector)
+list(TRANSFORM standard_headers REPLACE ".+" "$<$<COMPILE_LANGUAGE:CXX>:<\\0$<ANGLE-R>>")
+target_precompile_headers(regard PRIVATE ${standard_headers})
+
 if(REGARD_PYTHON)
   add_subdirectory(python)
 endif()

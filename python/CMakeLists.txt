@@ -32,6 +32,7 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE STABLE_ABI
   bindings/xla.cpp
 )
 target_link_libraries(_core PRIVATE regard regard_internal)
+target_precompile_headers(_core PRIVATE <nanobind/nanobind.h> ${standard_headers})
 set_target_properties(_core regard PROPERTIES INSTALL_RPATH "$ORIGIN")
 
 # The wheel is this component alone. A plain `cmake --install` installs the C++ package instead.

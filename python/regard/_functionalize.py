@@ -118,7 +118,9 @@ def stage_kv(
     sources = tokens.where(kept, (tokens * kept).amax() if len(slots) > 0 else 0)
     targets = slots[sources].long().where(kept[sources], 0)
     blocks, offsets = targets // block_size, targets % block_size
-    k_rows, v_rows = (cache[blocks, offsets].contiguous() for cache in (k_cache, v_cache))
+    # As integers, since PyTorch 2.6 cannot index fp8 on the CPU.
+    caches = (x.view(torch.uint8) if x.itemsize == 1 else x for x in (k_cache, v_cache))
+    k_rows, v_rows = (x[blocks, offsets].contiguous().view(k_cache.dtype) for x in caches)
     rows = k_rows[:, None], v_rows[:, None], tokens.where(kept[sources], -1)
     _core.write_kv(k[sources], v[sources], *rows, k_scale, v_scale, validate)
     return blocks, offsets, k_rows, v_rows

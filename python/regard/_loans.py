@@ -100,7 +100,10 @@ class TorchArrays:
             stack.enter_context(torch.no_grad())
             stack.enter_context(torch.autocast("cuda" if on_gpu else "cpu", enabled=False))
             if on_gpu and torch.cuda.current_stream(index).cuda_stream != stream:
-                stack.enter_context(torch.cuda.get_stream_from_external(stream, index))
+                # PyTorch 2.6 has only the class, which takes a handle of 0 for a new stream.
+                wrap = getattr(torch.cuda, "get_stream_from_external", torch.cuda.ExternalStream)
+                own = wrap(stream, index) if stream else torch.cuda.default_stream(index)
+                stack.enter_context(torch.cuda.stream(own))
             yield
 
     def _forwards(self, loan: Loan) -> tuple[Tensor, list[int]]:

@@ -1,5 +1,6 @@
 #include "core/parallel.hpp"
 
+#include <dlfcn.h>
 #include <pthread.h>
 
 #include <chrono>
@@ -11,9 +12,15 @@ namespace regard {
 namespace {
 
 /// GCC's runtime would wait in a child for the threads that its parent had. It starts new ones, in
-/// both, when they are next needed.
-[[maybe_unused]] const int kEndsThreadsBeforeFork =
-    pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
+/// both, when they are next needed. The function is looked up, since Regard would not load beside a
+/// runtime that lacks it, such as PyTorch 2.6's.
+bool end_threads_before_fork() noexcept {
+  static const auto kPause = reinterpret_cast<decltype(&omp_pause_resource_all)>(
+      dlsym(RTLD_DEFAULT, "omp_pause_resource_all"));
+  return kPause != nullptr && pthread_atfork([] { kPause(omp_pause_soft); }, nullptr, nullptr) == 0;
+}
+
+[[maybe_unused]] const bool kEndsThreadsBeforeFork = end_threads_before_fork();
 
 }  // namespace
 

@@ -26,6 +26,12 @@ def test_a_cpp_project_builds_against_the_python_package(tmp_path):
     assert "cpu" in output(tmp_path / "ragged_attention")
 
 
+def test_it_loads_beside_an_old_openmp_runtime():
+    """PyTorch 2.6 brings one of OpenMP 4.5, which then serves the whole process."""
+    library = Path(_core.__file__).with_name("libregard.so").read_bytes()
+    assert (b"OMP_4." in library, b"OMP_5." in library) == (True, False)
+
+
 @pytest.mark.skipif(not _core.built_with_cuda(), reason="Regard was built without CUDA")
 def test_a_driver_that_is_too_old_is_named_and_leaves_the_cpu_working(tmp_path):
     source = tmp_path / "driver.c"

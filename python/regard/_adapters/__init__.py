@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.metadata
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -71,6 +72,15 @@ class _FlashAttention(Adapter):
             return super().version()
 
 
+class _FlexAttention(Adapter):
+    def probe(self, device: Device) -> None:
+        """See that PyTorch's compiler has the switches that the adapter sets."""
+        super().probe(device)
+        release = [int(number) for number in re.findall(r"\d+", self.version())[:2]]
+        if release and release < [2, 8]:
+            raise Declined(f"PyTorch is {self.version()}, and this adapter needs 2.8 or later")
+
+
 class _FlashInfer(Adapter):
     def probe(self, device: Device) -> None:
         """See that FlashInfer can be found too."""
@@ -109,7 +119,7 @@ ADAPTERS = (
         _SDPA,
         replace(_SDPA, device="cuda", compute_capabilities=Sizes(least=80)),
     ),
-    Adapter(
+    _FlexAttention(
         "flex_attention",
         "torch",
         _FLEX,

@@ -65,7 +65,9 @@ def _parse(data: bytes, path: Path, notes: list[str]) -> dict[str, Any]:
         values = json.loads(data, object_pairs_hook=merge)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
-        raise ValueError(f"{path}, {place}: not JSON: {error.msg}") from None
+        rest = error.doc[error.pos : error.pos + 80].splitlines()
+        found = shown(rest[0]) if rest else "the end of the file"
+        raise ValueError(f"{path}, {place}: not JSON at {found}: {error.msg}") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path}: not JSON: {error}") from None
     if _depth(values) > MAX_DEPTH:

@@ -1,36 +1,18 @@
-"""Builds the model of a transformers config, and watches it."""
+"""Watches a transformers model, and says what part each of its layers plays."""
 
-import inspect
-import json
-import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from importlib import import_module
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-import transformers
 from torch import nn
-from transformers import CONFIG_MAPPING, CONFIG_NAME, AutoConfig, PreTrainedConfig, PreTrainedModel
-from transformers.initialization import no_init_weights
+from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from regard._models.layers import State
 from regard._watch import inputs, interface
-from regard._watch.blank import Weightless, blank_parameters
 from regard._watch.report import Role, Watched
+from regard._watch.transformers_model import build, config_paths
 from regard._watch.watcher import Watcher, may_attend
 from regard.transformers import _layers, _private, _switch, _towers
 
-# With these, transformers would fetch code or weights, or want a GPU.
-_NOT_PASSED = re.compile(
-    r"auto_map|trust_remote_code|quantization_config|use_pretrained_backbone|\w*_implementation"
-    r"|(torch_)?dtype"
-)
-_NO_PART_IN_ATTENTION = re.compile(
-    "^(n|num)_\\w*experts(_per_tok)?$|^top_k_experts$|^moe_intermediate_size$|^vocab_size$"
-    "|^(prediction|context)_length$"
-)
 _FEW_TOKENS = 20
 _MANY_TOKENS = 300  # Enough for compressed keys, and for a window that only a mask's values tell.
 
@@ -38,83 +20,6 @@ _MANY_TOKENS = 300  # Enough for compressed keys, and for a window that only a m
 def knows(values: Mapping[str, Any]) -> bool:
     """Whether the library has the config's type."""
     return isinstance(values.get("model_type"), str) and values["model_type"] in CONFIG_MAPPING
-
-
-def _cleaned(value: Any) -> Any:
-    if not isinstance(value, Mapping):
-        return value
-    return {key: _cleaned(value[key]) for key in value if not _NOT_PASSED.fullmatch(key)}
-
-
-def _config(values: Mapping[str, Any]) -> PreTrainedConfig:
-    """Through a file, since that is where transformers decodes some values."""
-    with TemporaryDirectory() as folder:
-        Path(folder, CONFIG_NAME).write_text(json.dumps(_cleaned(values)), encoding="utf-8")
-        config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    return config
-
-
-def _takes(kind: Any, config: PreTrainedConfig) -> bool:
-    """Whether it is a module that runs, and is made from such a config alone."""
-    if not isinstance(kind, type) or not issubclass(kind, nn.Module):
-        return False
-    _, *taken = inspect.signature(kind.__init__).parameters.values()
-    named = str(taken[0].annotation) if taken else ""
-    own = getattr(kind, "config_class", None) is type(config) or type(config).__name__ in named
-    alone = all(x.default is not x.empty or x.kind > x.POSITIONAL_OR_KEYWORD for x in taken[1:])
-    return own and alone and kind.forward is not nn.Module.forward
-
-
-def _model_class(config: PreTrainedConfig) -> Any:
-    """The saved one, the bare one, or else the last in the type's file that takes the config."""
-    for name in config.architectures or ():
-        saved = getattr(transformers, name, None)
-        if isinstance(saved, type) and issubclass(saved, PreTrainedModel):
-            return saved
-    for mapping in (transformers.MODEL_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
-        with suppress(KeyError, ValueError):
-            found = mapping[type(config)]
-            return found[0] if isinstance(found, tuple) else found
-    file = import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
-    fitting = [kind for kind in vars(file).values() if _takes(kind, config)]
-    if not fitting:
-        raise ValueError("no model takes this config alone")
-    return max(reversed(fitting), key=lambda kind: issubclass(kind, PreTrainedModel))
-
-
-def _complete(config: Any, heads_too: bool) -> Iterator[str]:
-    """Some defaults leave out a size that the model needs. Yields those that shape attention."""
-    for nested, _ in _config_paths(config):
-        given = vars(nested)
-        heads = given.get("num_attention_heads") if heads_too else None
-        for key in [key for key, value in given.items() if value is None]:
-            if _NO_PART_IN_ATTENTION.search(key):
-                setattr(nested, key, 8)
-            elif heads and key in ("num_key_value_heads", "head_dim"):
-                size = nested.hidden_size // heads if key == "head_dim" else heads
-                setattr(nested, key, size)
-                yield f"transformers cannot build it with {key} null, so that is taken as {size}"
-        if (given.get("pad_token_id") or 0) >= (given.get("vocab_size") or 1):
-            nested.pad_token_id = 0
-
-
-def _build(values: Mapping[str, Any], heads_too: bool) -> tuple[Any, list[str]]:
-    config = _config(values)
-    notes = list(_complete(config, heads_too))
-    _private.set_implementation(config, "eager", nested=True)
-    kind = _model_class(config)
-    with Weightless(), no_init_weights():
-        model = kind(config)
-    blank_parameters(model)
-    model.config = getattr(model, "config", config)
-    return model.eval(), notes
-
-
-def _config_paths(config: Any, path: str = "") -> Iterator[tuple[Any, str]]:
-    yield config, path
-    for key in getattr(config, "sub_configs", ()):
-        if (nested := getattr(config, key, None)) is not None:
-            yield from _config_paths(nested, f"{path}.{key.replace('_config', '')}".lstrip("."))
 
 
 def _holders(module: nn.Module, holder: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
@@ -126,7 +31,7 @@ def _holders(module: nn.Module, holder: nn.Module) -> Iterator[tuple[nn.Module, 
 
 
 def _part(config: Any, top: Any, name: str) -> str:
-    paths = list(_config_paths(top))
+    paths = list(config_paths(top))
     same = [path for one, path in paths if one is config]
     path = (same or [path for one, path in paths if type(one) is type(config)] or [""])[0]
     halves = [word for word in name.split(".") if word in ("encoder", "decoder")]
@@ -155,10 +60,7 @@ def _state(results: list[Any], config: Any) -> State | None:
 
 def watch(values: Mapping[str, Any]) -> Watched:
     """Raises whatever the library does, if it cannot build the model."""
-    try:
-        model, notes = _build(values, heads_too=False)
-    except TypeError:
-        model, notes = _build(values, heads_too=True)
+    model, notes = build(values)
     _switch.name_served_parts(model, interface.NAME)
     for tower, _ in _towers.packable(model, [interface.NAME]):
         _private.set_implementation(tower[0].config, interface.PACKED, nested=False)
@@ -189,6 +91,6 @@ def watch(values: Mapping[str, Any]) -> Watched:
                 or not takes_a_mask,
                 alone=entry is layer and len(inputs.parameters(entry)[0]) > 1,
             )
-    for config, _ in _config_paths(model.config):  # `enable` is tried on it next.
+    for config, _ in config_paths(model.config):  # `enable` is tried on it next.
         _private.set_implementation(config, "eager", nested=False)
     return Watched(model, watcher, roles, state, notes)

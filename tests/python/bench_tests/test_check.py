@@ -10,7 +10,7 @@ import torch
 import regard
 from bench_tests.support import KINDS, STEP, small_row
 from harness import masks, own, peers, timing
-from harness.call import Call, Refused
+from harness.call import Call
 from harness.case import FP8, Case
 from harness.oracle import Oracle
 from harness.peers import flashinfer, pytorch, vllm
@@ -54,10 +54,9 @@ def test_nan_at_either_end_is_wrong(token):
     assert trial.measure(lambda _: Call(lambda: out)).status == "wrong"
 
 
-def test_a_block_mask_is_refused_and_means_its_squares():
+def test_a_block_mask_means_its_squares():
     case = Case(small_row(mask="blocks", seqs=[[1, 200, 1000]]), "cpu")
-    with pytest.raises(Refused, match="no option block_mask"):
-        own.regard_call(case)
+    assert Oracle(case).error(own.regard_call(case).run()) < 5e-3
     full = case.mask.repeat_interleave(masks.BLOCK, 2).repeat_interleave(masks.BLOCK, 3)
     out = regard.attention(*case.dense(), mask=full[..., :200, :1000])
     assert Oracle(case).error(out) < 5e-3

@@ -78,10 +78,10 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        (b"", "line 1, column 1: not JSON: Expecting value"),
+        (b"", "line 1, column 1: not JSON at the end of the file"),
         (
             b'{\r\n  "model_type": "llama",\r\n  // tuned\r\n}',
-            "line 3, column 3: not JSON",
+            'line 3, column 3: not JSON at "// tuned"',
         ),
         (b'{"model_type": "caf\xe9"}', "can't decode byte 0xe9 in position 19"),
         (b"version https://git-lfs", "line 1, column 1: not JSON"),

@@ -304,9 +304,12 @@ def test_sparse_indices_from_a_model_that_reads_its_mask(rows, mode):
 
 @pytest.mark.parametrize("rows", [UNPADDED, RIGHT, LEFT], ids=["no", "right", "left"])
 def test_a_decoder_that_chooses_blocks_of_keys(rows):
+    # Its indexer scores left padding too, whose states after a layer are arbitrary.
+    layers = 1 if rows is LEFT else 2
     sparse = {"index_n_heads": 2, "index_head_dim": 16, "index_block_size": 2}
-    sparse |= {"index_topk_blocks": 2, "layer_types": ["minimax_m3_sparse"] * 2}
-    dense = {"mlp_layer_types": ["dense"] * 2, "dense_intermediate_size": 64, "rotary_dim": 8}
+    sparse |= {"index_topk_blocks": 2, "layer_types": ["minimax_m3_sparse"] * layers}
+    sparse |= {"num_hidden_layers": layers}
+    dense = {"mlp_layer_types": ["dense"] * layers, "dense_intermediate_size": 64, "rotary_dim": 8}
     eager, ours = pair(build(transformers.MiniMaxM3VLForCausalLM, **DECODER | sparse | dense))
     calls = compare_forward(eager, ours, batch(*rows))
     assert all(call.config.has_block_mask for call in calls)
