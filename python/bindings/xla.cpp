@@ -146,7 +146,7 @@ void attend_on_gpu(const xla::CallFrame& frame) {
 
   // XLA hands freed memory only to later work on the same stream.
   const std::size_t bytes = planned->least_workspace_bytes();
-  xla::Allocate scratch{.context = frame.context, .bytes = bytes, .alignment = 64};
+  xla::Allocate scratch{.context = frame.context, .bytes = bytes, .alignment = 1};
   if (bytes != 0) check(api.allocate(&scratch));
   const Buffer workspace(scratch.data, [&](void* data) {
     xla::Free given{.context = frame.context, .bytes = bytes, .data = data};

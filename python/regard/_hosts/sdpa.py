@@ -24,7 +24,12 @@ _multi_head_unhandled = FunctionType(
     argdefs=_MULTI_HEAD.__defaults__,
 )
 # The compiler knows a tensor's methods by name, and cannot always follow those written in Python.
-_METHODS = {x: name for name, x in vars(Tensor).items() if isinstance(x, FunctionType)}
+_METHODS = tuple(name for name, x in vars(Tensor).items() if isinstance(x, FunctionType))
+
+
+def _is_method(function: Any) -> bool:
+    named = isinstance(function, FunctionType) and function.__name__ in _METHODS
+    return named and getattr(Tensor, function.__name__) is function
 
 
 @cache
@@ -78,8 +83,8 @@ class _Redirection(TorchFunctionMode):
         if function is _MULTI_HEAD:
             with _Redirection(self.layer, self.backend, self.vision):
                 return _multi_head_unhandled(*args, **kwargs or {})
-        if torch.compiler.is_dynamo_compiling() and function in _METHODS:
-            return getattr(args[0], _METHODS[function])(*args[1:], **kwargs or {})
+        if torch.compiler.is_dynamo_compiling() and _is_method(function):
+            return getattr(args[0], function.__name__)(*args[1:], **kwargs or {})
         return function(*args, **kwargs or {})
 
     def _attend(self, args: Any, kwargs: Any) -> Any:

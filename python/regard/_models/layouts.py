@@ -21,6 +21,7 @@ FULL_AND_RECURRENT = "hybrid"
 SYNONYMS = {
     "attention": FULL,
     "deepseek_sparse_attention": FULL,
+    "indexed_attention": FULL,
     "mamba": RECURRENT,
     "conv": RECURRENT,
     "moe": FEED_FORWARD,

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ._deferred import is_deferred, is_packing, resolve
 from ._layers import eager_keywords, selection_key, selection_options
-from ._lazy import LazyMask, TracedMask, is_unwritten
+from ._lazy import LazyMask, TracedMask, is_unwritten, refuse_missed_writes
 from ._lengths import Options
 from ._operator import run_traced
 from ._passes import plans_without_lengths, share
@@ -60,6 +60,8 @@ def _from_mask(
 ) -> Visibility:
     if not isinstance(mask, (LazyMask, TracedMask)):
         return Visibility(mask=mask)
+    if isinstance(mask, TracedMask):
+        refuse_missed_writes(mask)
     contents = mask.contents
     # A sparse layer's indexer reads the mask, and leaves it as it was.
     if contents.additive is not None and not (has_indices and is_unwritten(mask)):

@@ -130,6 +130,16 @@ def is_unwritten(mask: "LazyMask | TracedMask") -> bool:
     return mask._version == 0 and additive._version == mask.contents.writes
 
 
+# A later compiler may trace `mask[...] = x` without asking the mask's class.
+_MAY_MISS_WRITES = torch.__version__ >= "2.12"
+
+
+def refuse_missed_writes(mask: "TracedMask") -> None:
+    """Fails the compilation, where the write would otherwise be lost."""
+    if _MAY_MISS_WRITES and not torch.compiler.is_exporting():  # That counts writes of its own.
+        torch._check(mask._version == 0, lambda: "clone the attention mask before writing to it")
+
+
 # What a model, or the compiler after a graph break, may ask of a mask without reading it.
 _METHODS = (
     *("dim", "size", "stride", "storage_offset", "untyped_storage"),

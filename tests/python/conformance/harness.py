@@ -166,8 +166,8 @@ class Backend:
             return isinstance(error, regard.Unsupported)
         return False
 
-    def plan(self, problem):
-        plan = regard.plan(*problem.arrays, **self.options_for(problem, problem.new_out()))
+    def plan(self, problem, out=None):
+        plan = regard.plan(*problem.arrays, out=out, **self.options_for(problem, problem.new_out()))
         assert plan.backend == self.name
         return plan
 
@@ -203,7 +203,8 @@ class Backend:
         return result
 
     def prepared(self, problem):
-        plan = self.plan(problem)
+        # A plan of cudnn's is for one layout of the result.
+        plan = self.plan(problem, problem.new_out() if self.name == "cudnn" else None)
         plan.prepare()
         return plan
 

@@ -192,7 +192,11 @@ def test_a_model_may_use_a_traced_mask(use):
 
     inputs = torch.randn(1, 1, 3, 8), torch.tensor([[True, True, False]])
     with regard.transformers.record() as calls:
-        actual = torch.compile(model, backend="aot_eager")(*inputs)
+        try:
+            actual = torch.compile(model, backend="aot_eager")(*inputs)
+        except torch._dynamo.exc.BackendCompilerFailed:  # Later compilers hide such a write.
+            assert use.startswith("written") and torch.__version__ >= "2.12"
+            return
         assert_close(actual, model(*inputs))
     assert calls[0].config == calls[1].config
 
