@@ -67,12 +67,13 @@ def watch(values: Mapping[str, Any]) -> Watched:
     holders = dict(_holders(model, model))
     watcher = Watcher(model, lambda x: _private.calls_the_interface(x) or may_attend(x))
 
-    steps_through_tokens = any("Mamba" in type(module).__name__ for module in holders)
+    compresses = any("Compress" in type(module).__name__ for module in holders)
 
     def trials(part: nn.Module) -> Iterator[dict[str, Any]]:
         config, whole = holders.get(part, model).config, isinstance(part, PreTrainedModel)
         most = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
-        if most > _MANY_TOKENS + 2 and not steps_through_tokens:
+        by_itself = not all(map(_private.calls_the_interface, watcher.unreached(part)))
+        if most > _MANY_TOKENS + 2 and (compresses or by_itself):
             yield from inputs.trials(part, config, _MANY_TOKENS, whole)
         yield from inputs.trials(part, config, _FEW_TOKENS, whole)
 
