@@ -20,8 +20,8 @@ double tiles_over(double length, double tile, bool exact) {
 struct Tiled {
   double items;
   double tiles;  // Of one head of one sequence.
-  double rows;  // In an item.
-  double busy;  // The share of an item's warps that have rows.
+  double rows;   // In an item.
+  double busy;   // The share of an item's warps that have rows.
   double mean_key_tiles;
   double most_key_tiles;
   double bytes;

@@ -21,10 +21,10 @@ Paces paces_of(const Config& config, const Candidate& candidate, const BackendCo
       tile.rows, static_cast<double>(job.batch.mean_queries()) * job.rows_per_token.value);
   return {.alone = static_cast<float>(costs.alone * costs.per_key_tile + loads),
           .full = static_cast<float>(costs.per_key_tile + loads),
-          .memory =
-              static_cast<float>(costs.per_megabyte / 1e6 * key_bytes(config) * tile.keys / job.parts),
+          .memory = static_cast<float>(costs.per_megabyte / 1e6 * key_bytes(config) * tile.keys /
+                                       job.parts),
           .joining = static_cast<float>(backend.joining),
- .item = static_cast<float>(costs.per_item + partial_cost(backend, tile, rows))};
+          .item = static_cast<float>(costs.per_item + partial_cost(backend, tile, rows))};
 }
 
 /// Rounding up gives each stretch one run beyond its part of those that the whole batch is cut
@@ -41,8 +41,8 @@ std::int64_t most_slots(const Request& request, const Tile& tile, const Job& job
 
 ScheduleMaker::ScheduleMaker(const Request& request, const Candidate& candidate,
                              const BackendCosts& costs, const Job& job, int sharing_rows)
-    : preparation_{job, candidate.variant->tile,
-                   paces_of(request.config, candidate, costs, job), sharing_rows, nullptr} {
+    : preparation_{job, candidate.variant->tile, paces_of(request.config, candidate, costs, job),
+                   sharing_rows, nullptr} {
   const std::int64_t slots = most_slots(request, preparation_.tile, job, sharing_rows != 0);
   preparation_.schedule.most_slots = slots * job.parts > kMostItems ? 0 : static_cast<int>(slots);
   preparation_.schedule.most_sharers = sharing_rows / job.heads;
