@@ -137,7 +137,8 @@ _MAY_MISS_WRITES = torch.__version__ >= "2.12"
 def refuse_missed_writes(mask: "TracedMask") -> None:
     """Fails the compilation, where the write would otherwise be lost."""
     if _MAY_MISS_WRITES and not torch.compiler.is_exporting():  # That counts writes of its own.
-        torch._check(mask._version == 0, lambda: "clone the attention mask before writing to it")
+        check: Any = torch._check
+        check(mask._version == 0, lambda: "clone the attention mask before writing to it")
 
 
 # What a model, or the compiler after a graph break, may ask of a mask without reading it.
