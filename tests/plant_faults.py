@@ -14,6 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from regard import _core
+
 ROOT = Path(__file__).resolve().parents[1]
 COPY, BUILD = ROOT / "build/faults/source", ROOT / "build/faults/build"
 LIBRARIES = ROOT / "build/faults/libraries"
@@ -87,8 +89,11 @@ def build(faults: list[Fault]) -> None:
         shutil.copytree(ROOT / folder, COPY / folder)
     shutil.copy(ROOT / "CMakeLists.txt", COPY)
     LIBRARIES.mkdir()
-    cuda = "OFF" if all(fault.backend in ON_THE_CPU for fault in faults) else "ON"
-    settings = [f"-DREGARD_CUDA={cuda}", "-DREGARD_CUDA_ARCHITECTURES=90-real"]
+    settings = ["-DREGARD_CUDA=ON", "-DREGARD_CUDA_ARCHITECTURES=90-real"]
+    if all(fault.backend in ON_THE_CPU for fault in faults):
+        # The installed extension needs the library's CUDA functions, if it was built with them.
+        settings = [f"-DREGARD_CUDA={_core.built_with_cuda()}", "-DREGARD_HOPPER=OFF"]
+        settings += ["-DREGARD_CUDNN=OFF", "-DREGARD_CUDA_ARCHITECTURES=80-virtual"]
     subprocess.run(["cmake", "-S", COPY, "-B", BUILD, *settings], check=True, stdout=2)
     compile_to(SOUND)
     for fault in faults:
@@ -110,7 +115,7 @@ def first_failure(library: Path, *tests: str) -> str | None:
     run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     if run.returncode == 0:
         return None
-    if failed := re.search(r"^FAILED (\S+)", run.stdout, re.MULTILINE):
+    if failed := re.search(r"^FAILED (.+?)(?: - .*)?$", run.stdout, re.MULTILINE):
         return failed[1]
     raise RuntimeError(f"the suite ended with status {run.returncode}:\n{run.stdout}{run.stderr}")
 
