@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/arguments.hpp"
+#include "core/integers.hpp"
 #include "core/scalar.hpp"
 #include "core/strides.hpp"
 #include "core/tensors.hpp"
@@ -165,8 +166,8 @@ TensorView broadcast(std::string_view name, const TensorView& given, const Tenso
                      const Batch& batch, BlockMaskSize entry, std::string_view axes) {
   TensorView mask = with_rank(given, 4);
   const TensorView::Extents full{batch.size, from_end(q, 2),
-                                 (batch.queries.tokens + entry.rows - 1) / entry.rows,
-                                 (batch.keys.tokens + entry.keys - 1) / entry.keys};
+                                 divide_up(batch.queries.tokens, entry.rows),
+                                 divide_up(batch.keys.tokens, entry.keys)};
   const auto varies = [](const Sequences& side) {
     return side.offsets || side.layout == Layout::paged;
   };

@@ -18,8 +18,7 @@ inline bool block_is_visible(const Batch& batch, std::int64_t sequence, std::int
 
 inline double alibi_slope(const Batch& batch, std::int64_t sequence, std::int64_t head) {
   const TensorView& slopes = batch.alibi_slopes;
-  return slopes.rank == 1 ? real_at(slopes, head)
-                          : load_real(slopes.at(sequence, head), slopes.dtype);
+  return slopes.rank == 1 ? real_at(slopes, head) : real_at(slopes, sequence, head);
 }
 
 }  // namespace regard

@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
 
@@ -73,12 +74,17 @@ class _FlashAttention(Adapter):
 
 
 class _FlexAttention(Adapter):
+    @cached_property
+    def _installed(self) -> str:
+        """Read once, as every selection probes."""
+        return self.version()
+
     def probe(self, device: Device) -> None:
         """See that PyTorch's compiler has the switches that the adapter sets."""
         super().probe(device)
-        release = [int(number) for number in re.findall(r"\d+", self.version())[:2]]
+        release = [int(number) for number in re.findall(r"\d+", self._installed)[:2]]
         if release and release < [2, 8]:
-            raise Declined(f"PyTorch is {self.version()}, and this adapter needs 2.8 or later")
+            raise Declined(f"PyTorch is {self._installed}, and this adapter needs 2.8 or later")
 
 
 class _FlashInfer(Adapter):

@@ -92,7 +92,8 @@ def values(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def given(arguments: argparse.Namespace) -> list[str]:
     """Return those of the flags that were given."""
-    return [flag for flag, field in fields().items() if field in values(arguments)]
+    found = values(arguments)
+    return [flag for flag, field in fields().items() if field in found]
 
 
 def take_lengths(found: dict[str, Any]) -> list[tuple[int, int, int]]:

@@ -8,6 +8,7 @@ from rich.console import Console
 
 import regard
 from regard._models import CACHE_FIELDS, SERVING_FIELDS, Layer, Model, fields_of, load_model
+from regard._models.layers import has_cache
 
 _FIELDS = fields_of(regard.Config(head_size=1))
 _MAX_REACH = 2**31 - 1
@@ -89,7 +90,7 @@ def _layer_from(fields: dict[str, Any]) -> Layer:
     if fields.get("vision") and not fields.get("causal"):
         fields.setdefault("attn_type", "encoder")
     config = regard.Config(**fields)
-    cached = config.attn_type in ("decoder", "encoder_decoder")
+    cached = has_cache(config)
     return Layer("", "vision" if config.vision else config.attn_type, 1, config, window, cached)
 
 

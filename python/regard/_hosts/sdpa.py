@@ -23,13 +23,13 @@ _multi_head_unhandled = FunctionType(
     {**_MULTI_HEAD.__globals__, "has_torch_function": lambda _: False},
     argdefs=_MULTI_HEAD.__defaults__,
 )
-# The compiler knows a tensor's methods by name, and cannot always follow those written in Python.
-_METHODS = tuple(name for name, x in vars(Tensor).items() if isinstance(x, FunctionType))
 
 
 def _is_method(function: Any) -> bool:
-    named = isinstance(function, FunctionType) and function.__name__ in _METHODS
-    return named and getattr(Tensor, function.__name__) is function
+    """The compiler knows a tensor's methods by name, and cannot always follow those in Python."""
+    if not isinstance(function, FunctionType):
+        return False
+    return getattr(Tensor, function.__name__, None) is function
 
 
 @cache

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from regard._models import layouts
-from regard._models.layers import Layer, State, head_fields, latent_layers, make_layer
+from regard._models.layers import Layer, State, chunk_detail, head_fields, latent_layers, make_layer
 from regard._models.layouts import CHUNKED, CROSS, FULL, SLIDING, Layout
 from regard._models.section import Section
 
@@ -83,8 +83,7 @@ class Decoder:
             return [cross(section, 1, {**fields, "has_mask": True})]
         if layer_type == CHUNKED and (chunk := section.optional_size("attention_chunk_size")):
             require_causal(section)
-            detail = f"each chunk of {chunk} tokens is passed as a sequence"
-            return [make_layer(section, "chunked", 1, fields, detail=detail)]
+            return [make_layer(section, "chunked", 1, fields, detail=chunk_detail(chunk))]
 
         width = _sliding_window(section) if layer_type == SLIDING else None
         if not width:

@@ -5,7 +5,7 @@ from typing import Any
 
 from regard._models import layouts
 from regard._models.decoders import Decoder, cross, require_causal
-from regard._models.layers import Layer, head_fields, make_layer
+from regard._models.layers import Layer, head_fields, make_layer, windows_detail
 from regard._models.section import Section
 
 _VISION = {"attn_type": "encoder", "vision": True}
@@ -67,7 +67,7 @@ def windowed_vision(section: Section) -> list[Layer]:
     count = len(set(section.integers("fullatt_block_indexes")) & set(range(whole.count)))
     merge = section.size("spatial_merge_size")
     side = section.size("window_size") // merge // section.size("patch_size") * merge
-    detail = f"each window of up to {side * side} patches is passed as a sequence"
+    detail = windows_detail(side * side)
     windows = replace(whole, kind="vision_windows", detail=detail, piece=side * side)
     return [replace(windows, count=whole.count - count), replace(whole, count=count)]
 

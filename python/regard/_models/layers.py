@@ -56,6 +56,21 @@ class Layer:
         return self.kind if self.kind.startswith(self.part) else f"{self.part} {self.kind}"
 
 
+def has_cache(config: Config) -> bool:
+    """Whether layers of this type keep their keys from step to step."""
+    return config.attn_type in ("decoder", "encoder_decoder")
+
+
+def chunk_detail(tokens: int) -> str:
+    """The remark on `chunked` layers."""
+    return f"each chunk of {tokens} tokens is passed as a sequence"
+
+
+def windows_detail(patches: int) -> str:
+    """The remark on `vision_windows` layers."""
+    return f"each window of up to {patches} patches is passed as a sequence"
+
+
 def make_layer(
     section: Section,
     kind: str,
@@ -70,9 +85,8 @@ def make_layer(
     except ValueError as error:
         where = f" in {section.place()}" if section.path else ""
         raise ValueError(f"{section.file}: for the {kind} layers{where}, {error}") from None
-    cached = config.attn_type in ("decoder", "encoder_decoder")
     part = section.place().replace("_config", "")
-    return Layer(part, kind, count, config, window, cached, detail)
+    return Layer(part, kind, count, config, window, has_cache(config), detail)
 
 
 def latent_layers(expanded: Layer, rank: int, rotary: int, top_k: int | None) -> list[Layer]:

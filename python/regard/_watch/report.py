@@ -12,7 +12,15 @@ from torch import nn
 
 from regard._core import Config
 from regard._enable import enable
-from regard._models.layers import Layer, State, latent_layers, merged
+from regard._models.layers import (
+    Layer,
+    State,
+    chunk_detail,
+    has_cache,
+    latent_layers,
+    merged,
+    windows_detail,
+)
 from regard._watch.calls import Call
 from regard._watch.watcher import Watcher
 
@@ -46,9 +54,9 @@ def _kind(call: Call, role: Role, keeps_keys: bool) -> tuple[str, Any]:
 
 def _detail(call: Call, kind: str) -> str:
     if call.chunk:
-        return f"each chunk of {call.chunk} tokens is passed as a sequence"
+        return chunk_detail(call.chunk)
     if kind == "vision_windows":
-        return f"each window of up to {call.queries} patches is passed as a sequence"
+        return windows_detail(call.queries)
     if call.causal and call.keys > call.queries:
         return "the layer adds keys of its own to those of the tokens"
     return ""
@@ -73,7 +81,7 @@ def _layers(module: nn.Module, call: Call, role: Role) -> list[Layer]:
         use_mm_prefix=call.prefix,
         use_sparse=call.top_k > 0,
     )
-    cached = keeps and attn_type in ("decoder", "encoder_decoder")
+    cached = keeps and has_cache(config)
     detail = _detail(call, kind)
     # Only among one sequence of tokens can a mask mean more than padding.
     guessed = role.alone or not (role.masks_known or role.vision or kind == "cross")
