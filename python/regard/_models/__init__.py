@@ -75,7 +75,8 @@ def _find_layers(top: Section) -> tuple[list[Layer], str]:
     model_type = top.text("model_type")
     if not sighting.failure or (sighting.layers and not parts.is_known(model_type)):
         top.notes += filter(None, [sighting.failure, *sighting.notes])
-        layers = parts.for_architecture(top, [*sighting.layers], sighting.built.__eq__)
+        built_as_saved = sighting.built in top.names("architectures")
+        layers = parts.for_architecture(top, [*sighting.layers], lambda _: built_as_saved)
         return layers, sighting.library
     top.note(f"{sighting.failure}; so only the config's keys are read")
     try:

@@ -43,10 +43,10 @@ def for_architecture(top: Section, layers: list[Layer], fits: Callable[[str], An
     model_type = top.text("model_type")
     if any(key.startswith("AutoModel") for key in top.child("auto_map").values):
         top.note(f"auto_map names code of the model's own; transformers' {model_type} is assumed")
-    names = top.names("architectures")
-    if names and not any(map(fits, names)):
-        top.note(f"the architecture {shown(names[0])} is not known; it is read as {model_type}")
-        return _guessed(layers)
+    for name in top.names("architectures"):
+        if not fits(name):
+            top.note(f"the architecture {shown(name)} is not known; it is read as {model_type}")
+            return _guessed(layers)
     return layers
 
 

@@ -226,6 +226,7 @@ def test_the_weights_give_the_dtype_that_the_config_lacks(save, tmp_path):
     ("config", "guessed"),
     [
         (LLAMA | {"architectures": ["LlamaBidirectionalModel"]}, {"full": True}),
+        (LLAMA | {"architectures": ["LlamaModel", "LlamaBidirectionalModel"]}, {"full": True}),
         (LLAMA | {"vision_config": GEMMA3["vision_config"]}, {"vision": True, "full": False}),
         (
             {"model_type": "llava", "text_config": LLAMA | {"model_type": "new"}},
