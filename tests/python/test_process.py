@@ -43,7 +43,7 @@ def test_a_child_and_its_parent_both_go_on_after_a_fork(call):
         {THREADED[call]}
         child = os.fork()
         signal.alarm(30)
-        print(round(float({THREADED[call]}.mean()), 3), flush=True)
+        os.write(1, b"%r " % round(float({THREADED[call]}.mean()), 3))  # One write: two share it.
         if child == 0:
             os._exit(0)
         sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
