@@ -63,6 +63,7 @@ if(REGARD_WITH_CUDA)
   target_sources(regard PRIVATE
     gpu/host/context.cpp
     gpu/host/counters.cu
+    gpu/host/marker.cu
     gpu/host/passes.cu
     gpu/host/schedule_maker.cu
     platform/cuda/append.cu

@@ -125,13 +125,18 @@ struct Capabilities {
   EnumSet<AttnType> attn_types = {AttnType::decoder};
   EnumSet<DType> dtypes = {DType::float32, DType::float16, DType::bfloat16};
   EnumSet<DType> kv_cache_dtypes = {};  // Beside the queries' own dtype.
-  Sizes head_sizes = Sizes::any().up_to(kMaxHeadSize);
+  Sizes head_sizes = Sizes::any().up_to(kUsualMaxHeadSize);
   Sizes block_sizes = Sizes::none();
   EnumSet<Feature> features = {};
   /// Unless empty, these take the place of `head_sizes` for latent attention.
   Sizes latent_head_sizes = Sizes::none();
   Sizes latent_value_sizes = Sizes::none();
 };
+
+/// The head sizes that an outside backend is taken to serve, given those that it declares.
+constexpr Sizes offered_head_sizes(const Sizes& declared) {
+  return declared.up_to(declared.most == Sizes::kUnbounded ? kUsualMaxHeadSize : kMaxHeadSize);
+}
 
 /// Throws `InvalidArgument` for a declaration that makes no sense, such as a step of 0.
 void validate(const Capabilities& capabilities);

@@ -5,7 +5,10 @@
 
 namespace regard {
 
-inline constexpr int kMaxHeadSize = 576;
+inline constexpr int kMaxHeadSize = 1024;
+
+/// What a backend that states no largest head size is taken to serve.
+inline constexpr int kUsualMaxHeadSize = 576;
 inline constexpr int kMaxHeads = 1 << 20;
 inline constexpr int kMaxSequences = 1 << 24;
 

@@ -71,11 +71,11 @@ Capabilities to_capabilities(nb::handle declared) {
       .attn_types = to_set(declared, "attn_types", parse_attn_type),
       .dtypes = to_set(declared, "dtypes", dtype),
       .kv_cache_dtypes = to_set(declared, "kv_cache_dtypes", dtype),
-      .head_sizes = to_sizes(declared, "head_sizes").up_to(kMaxHeadSize),
+      .head_sizes = offered_head_sizes(to_sizes(declared, "head_sizes")),
       .block_sizes = to_sizes(declared, "block_sizes"),
       .features = to_set(declared, "features", parse_feature),
-      .latent_head_sizes = to_sizes(declared, "latent_head_sizes").up_to(kMaxHeadSize),
-      .latent_value_sizes = to_sizes(declared, "latent_value_sizes").up_to(kMaxHeadSize),
+      .latent_head_sizes = offered_head_sizes(to_sizes(declared, "latent_head_sizes")),
+      .latent_value_sizes = offered_head_sizes(to_sizes(declared, "latent_value_sizes")),
   };
   if (!is_known(capabilities.device)) {
     fail("device is '", name_of(capabilities.device),

@@ -35,12 +35,12 @@ Capabilities to_capabilities(const RegardBackend& table, const RegardPlugin& plu
       .dtypes = to_set(table.dtypes, plugin.dtype_count, REGARD_DTYPE_COUNT, plain.dtypes),
       .kv_cache_dtypes = to_set(table.kv_cache_dtypes, plugin.dtype_count, REGARD_DTYPE_COUNT,
                                 plain.kv_cache_dtypes),
-      .head_sizes = to_sizes(table.head_sizes, plain.head_sizes).up_to(kMaxHeadSize),
+      .head_sizes = offered_head_sizes(to_sizes(table.head_sizes, plain.head_sizes)),
       .block_sizes = to_sizes(table.block_sizes, plain.block_sizes),
       .features =
           to_set(table.features, plugin.feature_count, REGARD_FEATURE_COUNT, plain.features),
-      .latent_head_sizes = to_sizes(table.latent_head_sizes, Sizes::none()).up_to(kMaxHeadSize),
-      .latent_value_sizes = to_sizes(table.latent_value_sizes, Sizes::none()).up_to(kMaxHeadSize),
+      .latent_head_sizes = offered_head_sizes(to_sizes(table.latent_head_sizes, Sizes::none())),
+      .latent_value_sizes = offered_head_sizes(to_sizes(table.latent_value_sizes, Sizes::none())),
   };
   validate(declared);
   return declared;

@@ -49,7 +49,7 @@ TEST(Config, EachFieldCountsInEqualityHashAndText) {
 TEST(Config, ValidateNamesTheField) {
   const std::vector<std::pair<std::string_view, Config>> cases{
       {"head_size is 0", {}},
-      {"head_size is 577", {.head_size = 577}},
+      {"head_size is 1025", {.head_size = 1025}},
       {"value_size is -1", {.head_size = 8, .value_size = -1}},
       {"num_heads is 0", {.head_size = 8, .num_heads = 0}},
       {"num_kv_heads is 3", {.head_size = 8, .num_heads = 8, .num_kv_heads = 3}},

@@ -36,7 +36,7 @@ def test_backends_as_json(capsys):
     status, found = run_json(capsys, "backends")
     assert (status, list(found["platforms"])) == (0, regard.platforms())
     assert list(found["backends"]) == list(regard.backends())
-    assert found["backends"]["reference"]["head_sizes"] == "1 to 576"
+    assert found["backends"]["reference"]["head_sizes"] == "1 to 1024"
 
 
 def test_list(capsys):

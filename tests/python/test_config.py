@@ -103,7 +103,7 @@ def test_the_stub_lists_every_field():
         ({"dtype": 16}, TypeError, "dtype is 16"),
         ({"attn_type": 0}, TypeError, "attn_type is 0"),
         ({"head_size": 0}, ValueError, "head_size is 0"),
-        ({"head_size": 577}, ValueError, "head_size is 577"),
+        ({"head_size": 1025}, ValueError, "head_size is 1025"),
         ({"head_size": 2**32 + 64}, ValueError, "head_size is 4294967360"),
         ({"head_size": 2**70}, ValueError, "head_size is 1180591620717411303424"),
         ({"num_heads": 8, "num_kv_heads": 3}, ValueError, "num_kv_heads is 3"),

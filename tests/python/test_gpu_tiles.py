@@ -13,6 +13,7 @@ from conformance import machine
 from conformance.compare import assert_matches
 from conformance.forests import Branch, lengths, planted, shared_columns, spare_block
 from conformance.harness import Backend
+from conformance.masks import visible
 from conformance.problems import normal
 from conformance.steps import EXTRAS, LATENT_SIZE, paged
 from conformance.test_scores import PROFILES, add_to_scores
@@ -38,9 +39,14 @@ class Way:
     def on_floats(self):
         return self.name.startswith("floats")
 
+    @property
+    def dtype(self):
+        """The only one that it takes, if so."""
+        return torch.float32 if self.name.startswith(("floats", "split")) else None
+
     def sequences(self, device, q_lens=Q_LENS, k_lens=K_LENS):
         torch.manual_seed(0)
-        sizes = (152, 136) if self.on_floats else (self.head_size, self.value_size)
+        sizes = (150, 134) if self.on_floats else (self.head_size, self.value_size)
         kv_heads = 1 if sizes[0] == LATENT_SIZE else 2
         return normal(
             device, q_lens, k_lens, heads=4, kv_heads=kv_heads, size=sizes[0], value_size=sizes[1]
@@ -49,8 +55,9 @@ class Way:
     def problem(self, sequences, *extras, dtype=torch.bfloat16, **options):
         """Paged if the tile can be, in blocks that the copy engine loads."""
         options = {"layout": "paged" if self.packed else "ragged", "scale": 1 / 8} | options
-        dtype = torch.float32 if self.on_floats else dtype
-        return paged(sequences, *extras, dtype=dtype, **options)
+        if self.name.startswith("masked") and "mask" not in options:
+            options["mask"] = sequences.k.new_ones(max(sequences.k_lens), dtype=torch.bool)
+        return paged(sequences, *extras, dtype=self.dtype or dtype, **options)
 
     def fits(self, problem):
         return self.name in listed(self.backend, problem)
@@ -173,13 +180,13 @@ def test_each_kind_of_schedule(way, backend, q_lens, k_lens):
 @pytest.mark.parametrize("extra", ["plain", "window", "e4m3"])
 def test_shared_blocks_are_read_through_one_row_of_the_table(way, backend, extra):
     """So once the plan is prepared, the others' entries for them may lead to NaN."""
-    if way.name.startswith(("plain", "lean")):
-        pytest.skip("this tile follows no schedule")
+    if way.name.startswith(("plain", "lean", "masked")):
+        pytest.skip("this tile shares no keys")
     system = ("system", 1536)
     branches = [Branch((system, (n % 2, 768)), 5 + 7 * n, 1 + n // 10) for n in range(20)]
     branches += [Branch((("other", 1280),), 90), Branch(own=300)] * 2
     sequences = way.sequences(backend.device, *zip(*lengths(branches), strict=True))
-    options = {"dtype": torch.float32} if way.on_floats else {}
+    options = {"dtype": way.dtype} if way.dtype else {}
     problem = planted(sequences, branches, extra, scale=1 / 8, **options)
     if not way.fits(problem):
         pytest.skip("this tile does not take the option")
@@ -195,8 +202,24 @@ def with_mask(way, sequences):
     return way.problem(sequences, mask=bias, layout="paged_dense" if way.packed else "dense")
 
 
+def with_bias(way, sequences, spare):
+    """In the queries' dtype, with rows that begin on 16 bytes or anywhere."""
+    shape = 4, max(Q_LENS), max(K_LENS) + spare
+    return way.problem(
+        sequences, mask=torch.randn(shape, device="cuda").to(way.dtype or torch.bfloat16)
+    )
+
+
+def with_hidden_tiles(way, _sequences):
+    sequences = way.sequences("cuda", [2200, 1, 70], K_LENS[1:4])
+    return way.problem(sequences, mask=visible("stripes", 2200, 4099, "cuda"), causal=False)
+
+
 OPTIONS = {name: lambda way, s, name=name: way.problem(s, name) for name in EXTRAS} | {
     "mask": with_mask,
+    "aligned_bias": lambda way, s: with_bias(way, s, 5),
+    "unaligned_bias": lambda way, s: with_bias(way, s, 0),
+    "hidden_tiles": with_hidden_tiles,
     "gathered": lambda way, s: way.problem(s, layout="paged", block_size=7),
     "batch_invariant": lambda way, s: way.problem(s, batch_invariant=True),
 }

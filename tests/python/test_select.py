@@ -137,7 +137,7 @@ def test_declarations():
     assert reference.attn_types == {"decoder", "encoder", "encoder_only", "encoder_decoder"}
     assert reference.kv_cache_dtypes == {"float8_e4m3", "float8_e5m2"}
     assert all(backend.features <= reference.features for backend in declared.values())
-    sizes = [0, 1, np.int64(576), 577, 2**40, None]
-    assert [size for size in sizes if size in reference.head_sizes] == [1, 576]
-    assert str(reference.head_sizes) == "1 to 576"
+    sizes = [0, 1, np.int64(1024), 1025, 2**40, None]
+    assert [size for size in sizes if size in reference.head_sizes] == [1, 1024]
+    assert str(reference.head_sizes) == "1 to 1024"
     assert [sm for sm in (80, 90, 100) if sm in hopper.compute_capabilities] == [90]

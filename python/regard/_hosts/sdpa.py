@@ -15,6 +15,8 @@ from regard import _core
 from regard._hosts.stand_in import StandIn
 from regard._sdpa import attend
 
+# Beyond this, `cuda` makes the scores once for each slice of the values, and PyTorch does not.
+_WIDEST_ON_A_GPU = 512
 _SDPA = functional.scaled_dot_product_attention
 _MULTI_HEAD = functional.multi_head_attention_forward
 # A mode is off inside a function that it handles, so this copy does not ask to be handled.
@@ -65,8 +67,9 @@ def _obstacle(
         return "its tensors are nested"
     if not (query.is_cuda or query.is_cpu):
         return f"it is on {query.device.type}"
-    if max(query.shape[-1], value.shape[-1]) > _core.MAX_HEAD_SIZE:
-        return f"its heads are wider than {_core.MAX_HEAD_SIZE}"
+    widest = _core.MAX_HEAD_SIZE if query.is_cpu else _WIDEST_ON_A_GPU
+    if max(query.shape[-1], value.shape[-1]) > widest:
+        return f"its heads are wider than {widest}"
     return None
 
 

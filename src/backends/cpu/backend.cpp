@@ -149,6 +149,7 @@ class CpuBackend final : public Backend {
                        AttnType::encoder_decoder},
         .dtypes = {DType::float32, DType::float16, DType::bfloat16},
         .kv_cache_dtypes = {DType::float8_e4m3, DType::float8_e5m2},
+        .head_sizes = Sizes::any().up_to(kMaxHeadSize),
         .block_sizes = Sizes::any(),
         .features = known_features(),
     };

@@ -1,3 +1,3 @@
 #include "backends/cuda/kernel.cuh"
 
-template regard::gpu::Kernel regard::cuda::listed_kernel<__nv_bfloat16>(std::size_t);
+template regard::cuda::MaskedKernel regard::cuda::listed_kernel<__nv_bfloat16>(std::size_t);

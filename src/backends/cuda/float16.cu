@@ -1,3 +1,3 @@
 #include "backends/cuda/kernel.cuh"
 
-template regard::gpu::Kernel regard::cuda::listed_kernel<__half>(std::size_t);
+template regard::cuda::MaskedKernel regard::cuda::listed_kernel<__half>(std::size_t);

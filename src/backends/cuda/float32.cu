@@ -1,8 +1,3 @@
-#include "backends/cuda/float_cores.cuh"
 #include "backends/cuda/kernel.cuh"
 
-namespace regard::cuda {
-
-Kernel float_kernel() { return make_kernel<FloatCores>(); }
-
-}  // namespace regard::cuda
+template regard::cuda::MaskedKernel regard::cuda::listed_kernel<float>(std::size_t);

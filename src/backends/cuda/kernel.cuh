@@ -2,53 +2,66 @@
 // `Cores` supplies the loads and the products.
 #pragma once
 
+#include "backends/cuda/kernels.hpp"
 #include "backends/cuda/tensor_cores.cuh"
-#include "gpu/attention/blocks.cuh"
+#include "backends/cuda/wide_cores.cuh"
 #include "gpu/attention/finish.cuh"
 #include "gpu/attention/padding.cuh"
 #include "gpu/attention/scores.cuh"
 #include "gpu/attention/softmax.cuh"
-#include "gpu/host/runtime.hpp"
 
 namespace regard::cuda {
 
 template <class Cores>
 struct SharedStorage {
+  static constexpr bool kMasks = Cores::kTile.support.masks();
+  using Mask =
+      std::conditional_t<kMasks, MaskRows<typename Cores::Element, Cores::kTile>, NoMaskRows>;
+
   typename Cores::Shared tiles;
   WorkSource<Cores::kTile> source;
+  /// Last, so that a launch without a mask can leave them out.
+  Mask masks[Cores::kShape.warps][Cores::kShape.strips];
 };
 
 template <class Cores>
-__device__ void attend(const Job& job, const PlacedWork& work, typename Cores::Shared& shared,
-                       int warp) {
+__device__ void attend(const Job& job, SharedStorage<Cores>& shared, int warp) {
   constexpr TileShape kShape = Cores::kShape;
   using Softmax = OnlineSoftmax<typename Cores::Element, kShape.keys>;
-  const int first_row = warp * kShape.warp_rows();
+  const PlacedWork& work = shared.source.work();
+  const int first_row = kShape.wide() ? 0 : warp * kShape.warp_rows();
   const auto for_each_strip = [first_row](auto visit) {
 #pragma unroll
     for (int strip = 0; strip < Cores::kShape.strips; ++strip)
       visit(strip, first_row + strip * kFragmentRows);
   };
-  Cores cores(job, work, shared, warp);
+  Cores cores(job, work, shared.tiles, warp);
   const ScoreRules<Cores::kTile, kShape.warp_rows()> rules(job, work, first_row);
   const bool has_rows = first_row < warp_uniform(work.rows);
+  const auto fetch_masks = [&](KeyTile tile) {
+    for_each_strip(
+        [&](int strip, int row) { shared.masks[warp][strip].fetch(job, work, row, tile); });
+  };
 
   Softmax softmax[kShape.strips];
-  Fragment<kShape.value_size> output[kShape.strips] = {};
+  Fragment<kShape.warp_channels()> output[kShape.strips] = {};
   for_each_strip([&](int strip, int /*row*/) { softmax[strip].reset(); });
-  int first_key = warp_uniform(work.first_key);
-  int next_key = 0;
+  KeyTile tile = seen_tile<Cores::kTile>(job, work, warp_uniform(work.first_key));
+  if (has_rows) fetch_masks(tile);
+  KeyTile next{};
 #pragma unroll 1
-  for (bool more = true; more; first_key = next_key) {
+  for (bool more = true; more; tile = next) {
     typename Softmax::Scores scores[kShape.strips];
     typename Softmax::Weights weights[kShape.strips];
-    next_key = next_seen_tile<Cores::kTile>(job, work, first_key + kShape.keys);
-    more = cores.score(scores, first_key, next_key, has_rows);
-    if constexpr (Cores::kTile.support.has(Feature::block_mask))
-      next_key = warp_uniform(next_key);  // There is no ordinary register for it.
+    next = seen_tile<Cores::kTile>(job, work, tile.first_key + kShape.keys);
+    more = cores.score(scores, tile.first_key, next.first_key, has_rows);
     if (!has_rows) continue;
-    if (!rules.leaves(first_key))
-      for_each_strip([&](int strip, int row) { rules.apply(scores[strip], row, first_key); });
+    if (!rules.leaves(tile)) {
+      for_each_strip([&](int strip, int row) {
+        rules.apply(scores[strip], row, tile, shared.masks[warp][strip]);
+      });
+    }
+    if (more) fetch_masks(next);
     for_each_strip([&](int strip, int /*row*/) {
       softmax[strip].next_tile(scores[strip], rules.scale_log2(), weights[strip], output[strip],
                                !softmax[strip].settled() || rules.rising());
@@ -57,9 +70,11 @@ __device__ void attend(const Job& job, const PlacedWork& work, typename Cores::S
   }
 
   if (!has_rows) return;
+  const int first_channel =
+      work.first_channel + (kShape.wide() ? warp * kShape.warp_channels() : 0);
   for_each_strip([&](int strip, int row) {
-    write_rows<typename Cores::Element, Cores::kTile>(job, work, row, work.first_channel,
-                                                      softmax[strip], output[strip]);
+    write_rows<typename Cores::Element, Cores::kTile>(job, work, row, first_channel, softmax[strip],
+                                                      output[strip]);
   });
 }
 
@@ -71,7 +86,8 @@ __global__ void __launch_bounds__(Cores::kShape.threads(), Cores::kShape.blocks_
   SharedAddress base = shared_address(shared_bytes);
   if (Cores::kShape.blocks_per_sm != 4)
     base = warp_uniform(base);  // Those have no register for it.
-  auto& [tiles, source] = *static_cast<SharedStorage<Cores>*>(__cvta_shared_to_generic(base));
+  auto& shared = *static_cast<SharedStorage<Cores>*>(__cvta_shared_to_generic(base));
+  auto& source = shared.source;
   constexpr int kWarps = Cores::kShape.warps;
   // Found anew at each use, to save a register.
   const auto warp = [] {
@@ -84,30 +100,44 @@ __global__ void __launch_bounds__(Cores::kShape.threads(), Cores::kShape.blocks_
   job.prefetch<Cores::kTile>();
   wait_for_earlier_grids();
   admit_later_grids();
-  write_padding<Cores::kShape.kind != Kind::floats>(job, blockIdx.x * kWarps + warp(),
-                                                    job.blocks * kWarps);
+  write_padding<sizeof(typename Cores::Element) == 2>(job, blockIdx.x * kWarps + warp(),
+                                                      job.blocks * kWarps);
   if (warp() == 0) source.start(job);
   for (bool first = true;; first = false) {
     if (warp() == 0) source.advance(job, first);
     __syncthreads();
     if (source.work().key_tiles == 0) return;
-    attend<Cores>(job, source.work(), tiles, warp());
+    attend<Cores>(job, shared, warp());
     __syncthreads();
   }
 }
 
 template <class Cores>
-Kernel make_kernel() {
-  constexpr int kBytes = sizeof(SharedStorage<Cores>);
-  static_assert(kBytes <= Cores::kMostSharedBytes);
-  return {reinterpret_cast<const void*>(attention_kernel<Cores>), Cores::kShape.threads(), kBytes};
+MaskedKernel make_kernel() {
+  using Shared = SharedStorage<Cores>;
+  static_assert(sizeof(Shared) <= Cores::kMostSharedBytes);
+  return {{reinterpret_cast<const void*>(attention_kernel<Cores>), Cores::kShape.threads(),
+           sizeof(Shared)},
+          Shared::kMasks ? sizeof(Shared::masks) : 0};
+}
+
+/// Null for a tile of the other width of element.
+template <class Element, std::size_t kIndex>
+MaskedKernel kernel_at() {
+  if constexpr ((kShapes[kIndex].kind == Kind::split) != std::is_same_v<Element, float>) {
+    return {};
+  } else if constexpr (kShapes[kIndex].wide()) {
+    return make_kernel<WideCores<Element, kIndex>>();
+  } else {
+    return make_kernel<TensorCores<Element, kIndex>>();
+  }
 }
 
 /// Each dtype instantiates this in a file of its own, to build in parallel.
 template <class Element>
-Kernel listed_kernel(std::size_t index) {
+MaskedKernel listed_kernel(std::size_t index) {
   return [index]<std::size_t... kAll>(std::index_sequence<kAll...>) {
-    return std::array{make_kernel<TensorCores<Element, kAll>>()...}.at(index);
+    return std::array{kernel_at<Element, kAll>()...}.at(index);
   }(std::make_index_sequence<kShapes.size()>{});
 }
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "backends/cuda/backend.hpp"
+#include "backends/cuda/kernels.hpp"
 #include "backends/cuda/tiles.hpp"
 #include "core/tensors.hpp"
 #include "gpu/host/passes.cuh"
@@ -10,20 +11,17 @@ namespace regard::cuda {
 
 using namespace gpu;
 
-/// Defined in kernel.cuh and float32.cu.
-template <class Element>
-Kernel listed_kernel(std::size_t index);
-Kernel float_kernel();
-
 namespace {
 
 Passes make_passes(const Request& request, const DeviceInfo& device, const Candidate& candidate) {
   const std::size_t index = candidate.variant->kernel;
-  const Kernel kernel = index == kShapes.size() ? float_kernel()
-                        : request.config.dtype == DType::float16
-                            ? listed_kernel<__half>(index)
-                            : listed_kernel<__nv_bfloat16>(index);
+  const DType dtype = request.config.dtype;
+  MaskedKernel kernel = index == kShapes.size()   ? float_kernel()
+                        : dtype == DType::float32 ? listed_kernel<float>(index)
+                        : dtype == DType::float16 ? listed_kernel<__half>(index)
+                                                  : listed_kernel<__nv_bfloat16>(index);
   load_kernel(kernel);
+  if (!request.config.has_mask) kernel.shared_bytes -= static_cast<int>(kernel.mask_bytes);
   int per_sm = 0;
   check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_sm, kernel.function, kernel.threads,
                                                            kernel.shared_bytes),
@@ -43,9 +41,11 @@ class CudaPlan final : public Plan {
                                                   : make_passes(request, device, {&floats()})) {}
 
   std::size_t schedule_bytes() const override { return planned_.schedule_bytes(); }
-  std::size_t workspace_bytes() const override { return planned_.workspace_bytes(); }
+  std::size_t workspace_bytes() const override {
+    return std::max(planned_.workspace_bytes(), unaligned_.workspace_bytes(false));
+  }
   std::size_t least_workspace_bytes() const override {
-    return planned_.workspace_bytes(prepared());
+    return std::max(planned_.workspace_bytes(prepared()), unaligned_.workspace_bytes(false));
   }
   std::string describe() const override { return planned_.describe(prepared()); }
 

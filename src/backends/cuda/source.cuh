@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "backends/cuda/tiles.hpp"
+#include "gpu/attention/key_tiles.cuh"
 #include "gpu/schedule/planners.cuh"
 
 namespace regard::cuda {
@@ -21,8 +22,8 @@ struct PlacedWork : Work {
   template <Tile kTile>
   __device__ KeyPlace locate(const Job& job, int place) const {
     if (!kTile.support.has(Feature::sparse))
-      return job.pages.locate(table_row, key_at(nullptr, place));
-    return job.pages.locate(table_row, KeyLists::within(key_at(list, place), keys));
+      return job.pages.locate(table_row, key_at<kTile>(nullptr, place));
+    return job.pages.locate(table_row, KeyLists::within(key_at<kTile>(list, place), keys));
   }
 };
 
@@ -46,18 +47,22 @@ class WorkSource {
                                                    : planner.find(job, ticket);
     keep(planner, ticket);
     if (!item) tickets.leave(job.blocks);
-    if (lane_index_here() != 0) return;
-    work_.key_tiles = 0;
-    if (!item) return;
-    const Work work = item.work(job);
-    work_ = {work, work.key_list<kTile>(job), job.pages.table.at(work.sequence),
-             work.base(job, job.k), work.base(job, job.v) + work.first_channel * job.v.strides[3]};
+    if (lane_index_here() == 0) {
+      work_.key_tiles = 0;
+      if (item) place(job, item.work(job));
+    }
+    if (item) skip_hidden_tiles<kTile>(job, work_);
   }
 
   __device__ const PlacedWork& work() const { return work_; }
 
  private:
   using Planner = BatchPlanner<kTile>;
+
+  __device__ void place(const Job& job, const Work& work) {
+    work_ = {work, work.key_list<kTile>(job), job.pages.table.at(work.sequence),
+             work.base(job, job.k), work.base(job, job.v) + work.first_channel * job.v.strides[3]};
+  }
 
   __device__ void keep(const Planner& planner, std::uint32_t ticket) {
     __syncwarp();

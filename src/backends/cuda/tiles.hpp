@@ -11,7 +11,9 @@ namespace regard::cuda {
 enum class Kind : std::uint8_t {
   lean,     // On tensor cores, and faster for having no score options, fp8 or schedule.
   general,  // On tensor cores, with every option.
-  floats,   // On the ordinary arithmetic units: for float32, SM 7.5 and odd layouts.
+  wide,     // Likewise, and its warps share the channels of the same rows.
+  split,    // As general, for float32 operands split in two, and without fp8.
+  floats,   // On the ordinary arithmetic units: for SM 7.5, odd layouts and what is left.
 };
 
 struct TileShape {
@@ -24,7 +26,9 @@ struct TileShape {
   Kind kind;
 
   constexpr int warp_rows() const { return strips * 16; }
-  constexpr int rows() const { return warps * warp_rows(); }
+  constexpr bool wide() const { return kind == Kind::wide; }
+  constexpr int warp_channels() const { return wide() ? value_size / warps : value_size; }
+  constexpr int rows() const { return (wide() ? 1 : warps) * warp_rows(); }
   constexpr int threads() const { return warps * 32; }
 
   constexpr gpu::Tile tile() const {
@@ -35,7 +39,7 @@ struct TileShape {
       support = support.with({Feature::sparse, Feature::mm_prefix, Feature::softcap, Feature::alibi,
                               Feature::sequence_alibi, Feature::mask, Feature::block_mask,
                               Feature::kv_scale});
-      support.fp8 = true;
+      support.fp8 = kind != Kind::split;
     }
     return {.support = kind == Kind::floats ? support.with({Feature::unaligned}) : support,
             .head_size = head_size,
@@ -51,6 +55,8 @@ struct TileShape {
                 blocks_per_sm >= 8 ? 20 : 9};  // Half of those blocks keep the memory busy.
   }
 };
+
+inline constexpr int kLargestSplitHead = 256;
 
 /// Each is within the 99 KB of shared memory that SM 8.6 and 12.0 give a block.
 inline constexpr std::array kShapes{
@@ -69,12 +75,18 @@ inline constexpr std::array kShapes{
     TileShape{64, 64, 4, 1, 64, 3, Kind::general},
     TileShape{128, 128, 4, 1, 48, 3, Kind::general},
     TileShape{256, 256, 4, 1, 32, 2, Kind::general},
-    TileShape{576, 192, 4, 1, 16, 1, Kind::general},
     // Decode: a block is one warp, and many blocks an SM keep the loads in flight.
     TileShape{64, 64, 1, 1, 32, 16, Kind::general},
     TileShape{128, 128, 1, 1, 32, 9, Kind::general},
     TileShape{256, 256, 1, 1, 16, 8, Kind::general},
-    TileShape{576, 256, 1, 1, 16, 4, Kind::general},
+    TileShape{576, 512, 4, 2, 16, 2, Kind::wide},
+    TileShape{576, 512, 4, 1, 16, 3, Kind::wide},
+    TileShape{kMaxHeadSize, 512, 4, 1, 16, 2, Kind::wide},
+    TileShape{32, 32, 4, 1, 32, 4, Kind::split},
+    TileShape{64, 64, 4, 1, 32, 3, Kind::split},
+    TileShape{96, 96, 4, 1, 32, 3, Kind::split},
+    TileShape{128, 128, 4, 1, 32, 2, Kind::split},
+    TileShape{kLargestSplitHead, 128, 4, 1, 16, 2, Kind::split},
 };
 
 /// It follows `kShapes` in the menu, and takes any head size at that size's cost.

@@ -6,6 +6,7 @@
 
 #include "backends/hopper/costs.hpp"
 #include "backends/hopper/tiles.hpp"
+#include "core/text.hpp"
 
 namespace regard::hopper {
 namespace {
@@ -13,7 +14,8 @@ namespace {
 gpu::Fit fit(const gpu::Variant& variant, const Request& request, const DeviceInfo& /*device*/) {
   const Config& config = request.config;
   const TileShape& shape = kShapes.at(variant.kernel);
-  if (shape.latent() && !config.use_mla) return gpu::Fit::no;
+  if (shape.halved() && shape.latent() != config.use_mla) return gpu::Fit::no;
+  if (shape.masks && !config.has_mask && !config.has_block_mask) return gpu::Fit::no;
   if (variant.paired && config.batch_invariant) return gpu::Fit::no;
   if (!is_fp8(config.kv_cache_dtype) && box_keys(config, shape.keys) != 0) return gpu::Fit::yes;
   // Only the copy engine loads for two blocks, or for two KV heads.
@@ -39,7 +41,9 @@ gpu::Menu make_menu() {
 #endif
   for (std::size_t index = 0; index < kShapes.size(); ++index) {
     const TileShape& shape = kShapes.at(index);
-    const char* kind = shape.plain() ? "plain" : shape.latent() ? "latent" : "packed";
+    constexpr std::array kKinds{"plain", "packed", "wide", "latent"};
+    const std::string kind =
+        concat(shape.masks ? "masked-" : "", kKinds.at(static_cast<std::size_t>(shape.kind)));
     gpu::Tile tile = shape.tile();
     all.add(kind, "", index, tile);
     if (tile.can_pair) all.add(kind, "-paired", index, tile, true);

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "backends/hopper/latent_loop.cuh"
+#include "backends/hopper/halved_loop.cuh"
 #include "backends/hopper/packed_loop.cuh"
 #include "backends/hopper/plain_loop.cuh"
 #include "backends/hopper/producer.cuh"
@@ -23,7 +23,9 @@ constexpr int block_threads(TileShape shape) {
   return shape.warpgroups * kWarpgroupSize + (moves_registers(shape) ? kWarpgroupSize : kWarpSize);
 }
 
-constexpr int producer_registers(TileShape shape) { return shape.plain() ? 32 : 56; }
+constexpr int producer_registers(TileShape shape) {
+  return shape.plain() ? 32 : shape.masks || shape.wide_panels() == 3 ? 72 : 56;
+}
 
 inline constexpr int kMostRegisters = 248;
 
@@ -81,8 +83,8 @@ __device__ __forceinline__ void consume(const Params& params, SharedStorage<kSha
                                         int warp) {
   if constexpr (kShape.plain()) {
     run_plain_loop<Element, kShape>(params, shared, warp);
-  } else if constexpr (kShape.latent()) {
-    LatentLoop<Element, kShape>(params, shared, warp).run();
+  } else if constexpr (kShape.halved()) {
+    HalvedLoop<Element, kShape>(params, shared, warp).run();
   } else {
     run_packed_loop<Element, kShape>(params, shared, warp);
     if (!kShape.thin() || !shared.joins) return;
@@ -116,7 +118,7 @@ __global__ void __maxnreg__(registers_at_launch(kShapes[kIndex]))
   } else {
     __syncthreads();
   }
-  if constexpr (kShape.thin() || kShape.latent()) {
+  if constexpr (kShape.thin() || kShape.halved()) {
     if (warp < Shared::kConsumerWarps && params.warming.slots != 0)
       warm_cache(params, blockIdx.x * Shared::kConsumerWarps + warp);
   }

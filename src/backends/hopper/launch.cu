@@ -4,6 +4,7 @@
 
 #include "backends/hopper/backend.hpp"
 #include "backends/hopper/params.cuh"
+#include "backends/hopper/stager.cuh"
 #include "backends/hopper/tiles.hpp"
 #include "core/tensors.hpp"
 #include "gpu/host/passes.cuh"
@@ -26,7 +27,8 @@ RowStrides row_strides(const Tensors& tensors) {
           stride(tensors.out ? tensors.out : contiguous_output(tensors))};
 }
 
-Maps make_maps(const Params& params, const RowStrides& strides, TileShape shape) {
+Maps make_maps(const Params& params, const RowStrides& strides, TileShape shape,
+               const Stager& stager) {
   Maps maps{};
   if (shape.plain()) {
     const auto map = [&](std::int64_t stride, Box box) {
@@ -54,6 +56,7 @@ Maps make_maps(const Params& params, const RowStrides& strides, TileShape shape)
     maps.keys.wide = map(params.head_size, strides[1]);
     maps.values = map(params.value_size, strides[2]);
   }
+  maps.staged = stager.make_map(params.anchor);
   return maps;
 }
 
@@ -113,6 +116,7 @@ class HopperPlan final : public Plan {
         passes_(request, candidate, menu().costs, load(request, device, *candidate.variant)),
         params_{passes_.job()},
         shape_(kShapes.at(candidate.variant->kernel)),
+        stager_(request, candidate, shape_),
         strides_(row_strides(request.tensors)) {
     params_.anchor = find_anchor();
     params_.fp8 = is_fp8(request.config.kv_cache_dtype);
@@ -124,12 +128,16 @@ class HopperPlan final : public Plan {
     }
     params_.loaders = loaders(params_, shape_);
     params_.table_lines = table_lines(request.batch);
-    params_.maps = make_maps(params_, strides_, shape_);
+    params_.maps = make_maps(params_, strides_, shape_, stager_);
   }
 
   std::size_t schedule_bytes() const override { return passes_.schedule_bytes(); }
-  std::size_t workspace_bytes() const override { return passes_.workspace_bytes(); }
-  std::size_t least_workspace_bytes() const override { return passes_.workspace_bytes(prepared()); }
+  std::size_t workspace_bytes() const override {
+    return passes_.workspace_bytes() + stager_.bytes();
+  }
+  std::size_t least_workspace_bytes() const override {
+    return passes_.workspace_bytes(prepared()) + stager_.bytes();
+  }
   std::string describe() const override { return passes_.describe(prepared()); }
 
  private:
@@ -141,10 +149,13 @@ class HopperPlan final : public Plan {
     const CurrentDevice current(passes_.context());
     Params params = params_;
     if (const RowStrides strides = row_strides(tensors); strides != strides_)
-      params.maps = make_maps(params, strides, shape_);
+      params.maps = make_maps(params, strides, shape_, stager_);
     passes_.begin(request(), tensors, execution, schedule(), params);
+    stager_.stage(static_cast<std::byte*>(execution.workspace) +
+                      passes_.workspace_bytes(schedule() != nullptr),
+                  params, static_cast<cudaStream_t>(execution.stream));
     // A prepared block knows its first keys at once, and an early fetch only competes with them.
-    if ((shape_.thin() || shape_.latent()) && schedule() == nullptr) {
+    if ((shape_.thin() || shape_.halved()) && schedule() == nullptr) {
       params.warming =
           plan_warming(request().batch, params, shape_, params.blocks * shape_.warpgroups * 4);
     }
@@ -154,6 +165,7 @@ class HopperPlan final : public Plan {
   Passes passes_;
   Params params_;
   TileShape shape_;
+  Stager stager_;
   RowStrides strides_;
 };
 

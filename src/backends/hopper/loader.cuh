@@ -20,7 +20,7 @@ enum Side : std::uint8_t { kKeys, kValues };
 template <TileShape kShape>
 class BoxedKeys {
  public:
-  __device__ BoxedKeys(const Params& params, const Work& work, int loader)
+  __device__ BoxedKeys(const Params& params, const Work& work, int loader, int first_key)
       : params_(params),
         work_(work),
         loader_(loader),
@@ -28,7 +28,7 @@ class BoxedKeys {
         policy_(cache_policy(
             warp_uniform(work.first_row == 0 && work.queries.length * params.rows_per_token.value <=
                                                     TeamOf<kShape>(params).rows()))),
-        own_key_(work.first_key + lane_index() / kShape.kv_heads * params.box_keys) {
+        own_key_(first_key + lane_index() / kShape.kv_heads * params.box_keys) {
     locate();
   }
 
@@ -123,12 +123,12 @@ class BoxedKeys {
 template <TileShape kShape>
 class GatheredKeys {
  public:
-  __device__ GatheredKeys(const Params& params, const Work& work, int loader)
+  __device__ GatheredKeys(const Params& params, const Work& work, int loader, int first_key)
       : params_(params),
         work_(work),
         loader_(loader),
         list_(work.key_list<kTileOf<kShape>>(params)),
-        column_(work.first_key + lane_index()) {
+        column_(first_key + lane_index()) {
     name_keys();
     advance();
   }
@@ -171,7 +171,8 @@ class GatheredKeys {
 
   __device__ void name_keys() {
 #pragma unroll
-    for (int n = 0; n < kOwnKeys; ++n) keys_[n] = work_.key_at(list_, column_ + n * kWarpSize);
+    for (int n = 0; n < kOwnKeys; ++n)
+      keys_[n] = work_.key_at<kTileOf<kShape>>(list_, column_ + n * kWarpSize);
   }
 
   const Params& params_;
@@ -181,6 +182,45 @@ class GatheredKeys {
   int column_;
   int keys_[kOwnKeys];
   KeyPlace places_[kOwnKeys];
+};
+
+/// For a sequence that staging.cuh has copied. One loader sends it, and any others only keep step.
+template <TileShape kShape>
+class StagedKeys {
+ public:
+  __device__ StagedKeys(const Params& params, const Work& work, int loader, int first_key)
+      : params_(params),
+        work_(work),
+        loader_(loader),
+        token_(params.staging.origin_of(work) + first_key),
+        left_(work.run.end - first_key) {}
+
+  template <int kPanels, Side kSide, class Pipe>
+  __device__ void send(SharedAddress to, Pipe& pipe, std::uint32_t step) const {
+    constexpr int kPanelBytes = kShape.keys * kWideBytes;
+    if (loader_ != 0) {
+      pipe.wait_empty(step);
+      return pipe.publish(step);
+    }
+    Mbarrier* barrier = pipe.acquire(step, kPanels * kPanelBytes);
+    const int skipped = min(max(kShape.keys - left_, 0), kShape.keys);
+    TensorCoordinates at =
+        box_at(params_, params_.staging.row(token_ - skipped, work_.kv_head), skipped);
+    at.x0 = kSide == kKeys ? 0 : kShape.stored_depth();
+    if (!elect_one()) return;
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel, at.x0 += kWideChannels)
+      tma_load(to + panel * kPanelBytes, params_.maps.staged, at, barrier);
+  }
+
+  __device__ void advance() { token_ += kShape.keys, left_ -= kShape.keys; }
+
+ private:
+  const Params& params_;
+  const Work& work_;
+  int loader_;
+  int token_;
+  int left_;
 };
 
 /// With this many key tiles of an item left to load, the scheduler draws the next: late enough
@@ -200,7 +240,9 @@ class Loader {
     for (std::uint32_t item = 0;; ++item) {
       const Work& work = shared_.wait_for_work(item);
       if (warp_uniform(work.key_tiles) == 0) break;
-      if (params_.box_keys != 0) {
+      if (is_staged<kShape>(params_, work)) {
+        load<StagedKeys<kShape>>(work, item);
+      } else if (params_.box_keys != 0) {
         load<BoxedKeys<kShape>>(work, item);
       } else if constexpr (kShape.kv_heads == 1) {
         load<GatheredKeys<kShape>>(work, item);
@@ -212,20 +254,32 @@ class Loader {
  private:
   template <class Keys>
   __device__ void load(const Work& work, std::uint32_t item) {
-    Keys keys(params_, work, index_);
     const int key_tiles = warp_uniform(work.key_tiles);
+    int first_key = work.first_key;
+    // Each time round takes the tiles up to one that is hidden.
 #pragma unroll 1
-    for (int left = key_tiles;; ++step_) {
-      if (index_ == 0 && left == min(key_tiles, kDrawAhead<kShape>)) shared_.demand.publish(item);
-      const int stage = shared_.key_pipe.stage(step_);
-      keys.template send<kShape.wide_panels(), kKeys>(shared_address(&shared_.keys[stage]),
-                                                      shared_.key_pipe, step_);
-      if constexpr (!kShape.latent()) {
-        keys.template send<kShape.value_panels(), kValues>(shared_address(&shared_.values[stage]),
-                                                           shared_.value_pipe, step_);
+    for (int left = key_tiles;;) {
+#pragma unroll 1
+      for (Keys keys(params_, work, index_, first_key);; keys.advance()) {
+        if (index_ == 0 && left == min(key_tiles, kDrawAhead<kShape>)) shared_.demand.publish(item);
+        send(keys);
+        if (--left == 0) return;
+        if (!kShape.masks) continue;
+        const int next = first_key + kShape.keys;
+        first_key = seen_tile<kTileOf<kShape>>(params_, work, next).first_key;
+        if (first_key != next) break;
       }
-      if (--left == 0) break;
-      keys.advance();
+    }
+  }
+
+  template <class Keys>
+  __device__ void send(const Keys& keys) {
+    const int stage = shared_.key_pipe.stage(step_);
+    keys.template send<kShape.wide_panels(), kKeys>(shared_address(&shared_.keys[stage]),
+                                                    shared_.key_pipe, step_);
+    if constexpr (!kShape.latent()) {
+      keys.template send<kShape.value_panels(), kValues>(shared_address(&shared_.values[stage]),
+                                                         shared_.value_pipe, step_);
     }
     ++step_;
   }

@@ -20,35 +20,35 @@ __device__ bool weigh_early(Warpgroup<Element, kShape>& own, float scale_log2, i
 }
 
 template <class Element, TileShape kShape>
-__device__ void run_packed_loop(const Params& params, PackedStorage<kShape>& shared, int warp) {
+__device__ __forceinline__ void run_packed_loop(const Params& params, PackedStorage<kShape>& shared,
+                                                int warp) {
   Warpgroup<Element, kShape> own(params, shared, warp);
 
   // The outer loop takes a key tile with every rule. The inner one takes those after it for as long
   // as they need none, which is nearly all. So the rules, which are much code, exist once.
-  const auto attend = [&](const Work& work, int key_tiles) {
+  const auto attend = [&](const Work& work, int key_tiles) __attribute__((always_inline)) {
     const ScoreRules<kTileOf<kShape>> rules(params, work, own.first_row());
     // In decoding most warps have no rows, and only take part in the products.
     const int rows = warp_uniform(work.rows) - own.first_row();
-    int first_key = warp_uniform(work.first_key);
+    KeyTile tile = own.first_tile(work);
     own.softmax.reset();
+    int running = false;  // The output product of the tile before. ptxas would spill a bool.
 #pragma unroll 1
     for (int left = key_tiles;;) {
+      if (rows > 0) tile = own.apply(rules, work, tile);
+      own.finish_output(running);
       if (rows > 0) {
-        rules.apply(own.scores, own.first_row(), first_key);
         own.softmax.next_tile(own.scores, rules.scale_log2(), own.weights, own.output,
                               !own.softmax.settled() || rules.rising(), own.has_output);
       }
 #pragma unroll 1
-      do {
+      for (;; tile = own.pass(work, tile)) {
         if (--left == 0) return;
-        first_key += kShape.keys;
         own.next_scores();
-        if (left == 1 || !own.softmax.settled() || !rules.leaves(first_key)) {
-          if (left == 1) own.release_queries();
-          own.finish_output();
-          break;
-        }
-      } while (weigh_early(own, rules.scale_log2(), rows));
+        if (left == 1) own.release_queries();
+        running = left == 1 || !own.softmax.settled() || !rules.leaves(tile);
+        if (running || !weigh_early(own, rules.scale_log2(), rows)) break;
+      }
     }
   };
   own.for_each_item(attend, [&](const Work& work) {

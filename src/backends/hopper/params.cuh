@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include <climits>
 #include <cstddef>
 #include <cstdint>
 
@@ -29,6 +30,7 @@ struct Maps {
   PanelMaps keys;
   CUtensorMap values;
   CUtensorMap out;
+  CUtensorMap staged;
 };
 
 inline constexpr int kTableLineBytes = 128;
@@ -42,6 +44,28 @@ struct Warming {
   int value_bytes;  // Both of one piece.
 };
 
+/// Rows of 16-bit keys and then values, each filled to the tile's panels: see staging.cuh.
+struct Staging {
+  static constexpr int kNowhere = INT_MIN;
+
+  int* origins;  // The token that each sequence's key 0 would be. Null if the plan stages none.
+  std::byte* rows;
+  int tokens;
+  int row_bytes;
+  int token_bytes;  // Over all KV heads.
+
+  __device__ std::byte* row(int token, int kv_head) const {
+    return rows + std::int64_t{token} * token_bytes + kv_head * row_bytes;
+  }
+
+  /// That of an item's keys, or `kNowhere`. A stale schedule may ask for more than were staged.
+  __device__ int origin_of(const Work& work) const {
+    const std::int64_t origin = origins == nullptr ? kNowhere : origins[work.sequence];
+    const bool fits = origin + work.first_key >= 0 && origin + work.run.end <= tokens;
+    return warp_uniform(fits ? static_cast<int>(origin) : kNowhere);
+  }
+};
+
 struct Params : Job {
   void* anchor;
   bool fp8;
@@ -50,6 +74,7 @@ struct Params : Job {
   int boxes;        // In one panel of a tile, over all its KV heads.
   int table_lines;  // In a row of the block table; 0 if it is not worth prefetching.
   Warming warming;
+  Staging staging;
   Maps maps;
 };
 
@@ -58,6 +83,11 @@ inline constexpr Tile kTileOf = kShape.tile();
 
 template <TileShape kShape>
 using TeamOf = Team<kTileOf<kShape>>;
+
+template <TileShape kShape>
+__device__ bool is_staged(const Params& params, const Work& work) {
+  return kTileOf<kShape>.stages_keys && params.staging.origin_of(work) != Staging::kNowhere;
+}
 
 /// Named barriers, after those with which warpgroups take turns.
 enum Barrier : std::uint8_t { kQueriesLanded = 5, kBlockDone };

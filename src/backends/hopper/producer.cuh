@@ -22,17 +22,19 @@ class Producer {
     TicketQueue tickets(params_.counter);
     auto planner = BatchPlanner<kTileOf<kShape>>::start({});
     while (const auto item = planner.find(params_, tickets.ticket())) {
-      const Work work = item.work(params_);
+      Work work = item.work(params_);
+      skip_hidden_tiles<kTileOf<kShape>>(params_, work);
       if (work.key_tiles <= kDrawAhead) tickets.draw();
       send_queries(work);
       if (work.key_tiles <= kDrawAhead) warm_lengths(work.sequence);
-      RowBox keys{kShape.keys, max(work.run.end - work.run.begin, 0),
-                  work.keys.start + work.run.begin, work.kv_head, work.sequence};
+      RowBox keys{kShape.keys, max(work.run.end - work.first_key, 0),
+                  work.keys.start + work.first_key, work.kv_head, work.sequence};
 #pragma unroll 1
       for (int left = work.key_tiles; left > 0; --left) {
         send_keys_and_values(keys);
-        keys.token += kShape.keys;
-        keys.count -= kShape.keys;
+        const int step = kShape.masks ? step_from(keys) : kShape.keys;
+        keys.token += step;
+        keys.count -= step;
         if (left == kDrawAhead + 1) tickets.draw();
       }
     }
@@ -42,6 +44,13 @@ class Producer {
   }
 
  private:
+  /// To the next tile that is seen. The item is read back, since the registers are few.
+  __device__ int step_from(const RowBox& keys) const {
+    const Work& work = shared_.work[(item_ - 1) % Shared::kWorkSlots];
+    const int key = keys.token - work.keys.start;
+    return seen_tile<kTileOf<kShape>>(params_, work, key + kShape.keys).first_key - key;
+  }
+
   /// Brings the lengths of the sequences after `sequence` into L1. With short sequences nearly
   /// every ticket moves the planner on to new ones, and a trip to a busy L2 takes as long as an
   /// item.
@@ -77,6 +86,7 @@ class Producer {
                     barrier);
       }
     }
+    if constexpr (kShape.masks) __syncwarp();
     ++item_;
   }
 

@@ -96,6 +96,7 @@ class Scheduler {
       }
       Work& work = free_slot();
       if (lane_index() == 0) work = item.work(params_);
+      skip_hidden_tiles<kTileOf<kShape>>(params_, work);
       announce(work);
       const bool brief = work.key_tiles <= kDrawAhead<kShape>;
       if (brief) tickets.draw();

@@ -8,7 +8,7 @@
 
 #include "backends/hopper/params.cuh"
 #include "gpu/arch/pipeline.cuh"
-#include "gpu/tile/fragment.cuh"
+#include "gpu/attention/mask_rows.cuh"
 
 namespace regard::hopper {
 
@@ -26,6 +26,20 @@ struct TileSizes {
   static constexpr int kConsumerWarps = kShape.warpgroups * kRowsPerWarpgroup / kFragmentRows;
 };
 
+/// Each consumer warp has one. Both 16-bit types give it the same layout.
+template <class Element, TileShape kShape>
+using WarpMask = std::conditional_t<kShape.masks, MaskRows<Element, kTileOf<kShape>>, NoMaskRows>;
+
+template <TileShape kShape>
+struct alignas(16) MaskBytes {
+  std::byte warps[TileSizes<kShape>::kConsumerWarps][sizeof(WarpMask<__half, kShape>)];
+
+  template <class Element>
+  __device__ WarpMask<Element, kShape>& of(int warp) {
+    return *reinterpret_cast<WarpMask<Element, kShape>*>(warps[warp]);
+  }
+};
+
 template <TileShape kShape>
 struct PlainStorage : TileSizes<kShape> {
   using Sizes = TileSizes<kShape>;
@@ -38,7 +52,10 @@ struct PlainStorage : TileSizes<kShape> {
   TileBytes<Sizes::kQueryBytes> queries[kQueryStages];
   TileBytes<Sizes::kKeyBytes> keys[kShape.stages];
   TileBytes<Sizes::kValueBytes> values[kShape.stages];
-  std::byte staging[Sizes::kConsumerWarps][kFragmentRows * kShape.staging_pitch() * kElementBytes];
+  // Results leave through this, unless the masks need its room.
+  std::byte staging[Sizes::kConsumerWarps]
+                   [kShape.masks ? 4 : kFragmentRows * kShape.staging_pitch() * kElementBytes];
+  MaskBytes<kShape> masks;
   Work work[kWorkSlots];
   std::uint32_t discarded[kWarpSize];  // Written and never read.
   Pipeline<kQueryStages> query_pipe;
@@ -65,7 +82,8 @@ struct PlainStorage : TileSizes<kShape> {
 
 inline constexpr int kWideningWarps = 2;
 
-/// In a latent tile, what each thread that makes weights hands to its twin in the other warpgroup.
+/// In a wide or latent tile, what each thread that makes weights hands to its twin in the other
+/// warpgroup.
 template <TileShape kShape>
 struct Handover {
   static constexpr int kThreads = 128;
@@ -83,9 +101,11 @@ struct PackedStorage : TileSizes<kShape> {
 
   TileBytes<Sizes::kQueryBytes> queries;
   TileBytes<Sizes::kKeyBytes> keys[kShape.stages];
-  std::conditional_t<kShape.latent(), Handover<kShape>,
-                     TileBytes<std::max(Sizes::kValueBytes, 1)>[kShape.stages]>
-      values;
+  std::byte values[kShape.stages][kShape.latent() ? 8 : round_up(Sizes::kValueBytes, 1024)];
+  union {
+    std::conditional_t<kShape.halved(), Handover<kShape>, std::byte> handover;
+    MaskBytes<kShape> masks;
+  };
   Work work[kWorkSlots][kShape.kv_heads];
   Pipeline<kWorkSlots> work_pipe;  // All follow it, and the consumers release it.
   Ring key_pipe;
@@ -106,7 +126,7 @@ struct PackedStorage : TileSizes<kShape> {
     work_pipe.init(consumers);
     demand.init(1);
     if constexpr (kShape.thin()) grid_done.init(1);
-    key_pipe.init(consumers, producers);
+    key_pipe.init(kShape.kind == Kind::wide ? consumers / 2 : consumers, producers);
     if constexpr (!kShape.latent()) value_pipe.init(consumers, producers);
     if (params.fp8) {
       widened_keys.init(1, kWideningWarps);

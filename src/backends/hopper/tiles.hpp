@@ -21,7 +21,8 @@ inline constexpr int kWideBytes = kWideChannels * kElementBytes;
 enum class Kind : std::uint8_t {
   plain,   // Rows are consecutive queries of one head, and keys are consecutive tokens.
   packed,  // Rows are the heads of a group, query after query. Takes any keys and options.
-  latent,  // Likewise, but the values lie in the keys, and two warpgroups share their channels.
+  wide,    // Likewise, but two warpgroups share the channels of the same rows.
+  latent,  // As wide, and the values lie in the keys.
 };
 
 /// A tile's channels lie in panels: boxes whose swizzled rows are 16, 32 or 64 wide.
@@ -34,10 +35,12 @@ struct TileShape {
   int stages = 2;  // Of keys, and of values.
   Kind kind = Kind::plain;
   int value_size = head_size;
-  int kv_heads = 1;  // Side by side in each product. Each warp keeps the columns of its own.
+  int kv_heads = 1;    // Side by side in each product. Each warp keeps the columns of its own.
+  bool masks = false;  // It takes `mask` and `block_mask`, and has room for the rows of a mask.
 
   constexpr bool plain() const { return kind == Kind::plain; }
   constexpr bool latent() const { return kind == Kind::latent; }
+  constexpr bool halved() const { return kind == Kind::wide || latent(); }
 
   /// For decoding: memory sets its pace, and it joins split keys itself.
   constexpr bool thin() const { return kind == Kind::packed && warpgroups == 1; }
@@ -50,6 +53,7 @@ struct TileShape {
                               Feature::sequence_alibi, Feature::kv_scale});
       support.paged = support.fp8 = true;
     }
+    if (masks) support = support.with({Feature::mask, Feature::block_mask});
     return {.support = support,
             .head_size = head_size,
             .value_size = value_size,
@@ -61,16 +65,17 @@ struct TileShape {
             .kv_heads = kv_heads,
             .can_pair = !plain() && !thin(),
             .joins = thin(),
-            .scheduled = !plain()};
+            .scheduled = !plain(),
+            .stages_keys = !plain() && !thin()};
   }
 
-  constexpr int stored_rows() const { return (latent() ? 1 : warpgroups) * kRowsPerWarpgroup; }
+  constexpr int stored_rows() const { return (halved() ? 1 : warpgroups) * kRowsPerWarpgroup; }
   constexpr int rows() const { return stored_rows() / kv_heads; }  // For each KV head.
 
   /// The columns of the two products, in one warpgroup.
   constexpr int stored_keys() const { return keys * kv_heads; }
   constexpr int own_channels() const {
-    return latent() ? value_size / warpgroups : value_size * kv_heads;
+    return halved() ? value_size / warpgroups : value_size * kv_heads;
   }
 
   /// Queries and keys have wide panels. A plain tile has one narrow panel for what is left.
@@ -90,13 +95,18 @@ struct TileShape {
   constexpr int staging_pitch() const { return head_size % 32 == 0 ? head_size + 8 : head_size; }
 };
 
-inline constexpr int kLargestHead = 256;  // Apart from latent attention's.
+inline constexpr int kLargestHead = 512;  // Apart from latent attention's.
 inline constexpr TileShape kLatentShape{576, 2, 64, 1, kWideChannels, 2, Kind::latent, 512};
 
 constexpr TileShape packed(int head_size, int value_size, int warpgroups, int keys,
                            int blocks_per_sm, int stages, int kv_heads = 1) {
   return {head_size, warpgroups,   keys,       blocks_per_sm, kWideChannels,
           stages,    Kind::packed, value_size, kv_heads};
+}
+
+constexpr TileShape masked(TileShape shape) {
+  shape.masks = true;
+  return shape;
 }
 
 inline constexpr std::array kShapes{
@@ -115,6 +125,16 @@ inline constexpr std::array kShapes{
     TileShape{128, 1, 48, 2, 64, 2},   //
     TileShape{128, 2, 128, 1, 64, 2},  //
     TileShape{128, 3, 64, 1, 64, 2},   //
+    TileShape{160, 2, 80, 1, 32, 2},   //
+    masked({32, 1, 64, 4, 32, 3}),     //
+    masked({64, 1, 64, 3, 64, 2}),     //
+    masked({64, 3, 128, 1, 64, 3}),    //
+    masked({80, 1, 64, 2, 32, 2}),     //
+    masked({80, 3, 96, 1, 32, 3}),     //
+    masked({96, 3, 96, 1, 32, 3}),     //
+    masked({128, 1, 48, 2, 64, 2}),    //
+    masked({128, 2, 128, 1, 64, 2}),   //
+    masked({160, 2, 80, 1, 32, 2}),    //
     // head size, value size, warpgroups, keys, blocks an SM, stages, KV heads
     packed(64, 64, 1, 64, 2, 3, 2),  //
     packed(64, 64, 1, 128, 2, 3),    //
@@ -125,6 +145,10 @@ inline constexpr std::array kShapes{
     packed(192, 128, 2, 128, 1, 2),  //
     packed(256, 256, 1, 64, 1, 3),   //
     packed(256, 256, 2, 64, 1, 2),   //
+    masked(packed(128, 128, 1, 64, 1, 4)),
+    masked(packed(128, 128, 2, 64, 1, 4)),
+    masked(packed(256, 256, 2, 64, 1, 2)),
+    TileShape{kLargestHead, 2, 32, 1, kWideChannels, 2, Kind::wide},
     kLatentShape,
 };
 

@@ -7,6 +7,7 @@
 #include "backends/hopper/queries.cuh"
 #include "backends/hopper/storage.cuh"
 #include "backends/hopper/widener.cuh"
+#include "gpu/attention/scores.cuh"
 #include "gpu/attention/softmax.cuh"
 
 namespace regard::hopper {
@@ -61,6 +62,29 @@ class Warpgroup {
         turns_(index()),
         queries_(params, shared, warp) {}
 
+  __device__ KeyTile first_tile(const Work& work) const {
+    return seen_tile<kTileOf<kShape>>(params_, work, warp_uniform(work.first_key));
+  }
+
+  /// Applies the rules to the `scores` of `tile`, and returns the tile after it.
+  __device__ KeyTile apply(const ScoreRules<kTileOf<kShape>>& rules, const Work& work,
+                           KeyTile tile) {
+    if (tile.has(kMasked)) {
+      copy_async_wait_all();
+      __syncwarp();
+    }
+    rules.apply(scores, first_row(), tile, mask());
+    return pass(work, tile);
+  }
+
+  /// Returns the tile after one that needs no more rules, and starts fetching its mask.
+  __device__ KeyTile pass(const Work& work, KeyTile tile) {
+    tile = seen_tile<kTileOf<kShape>>(params_, work, tile.first_key + kShape.keys);
+    if (kShape.masks && tile.first_key < warp_uniform(work.run.end))
+      mask().fetch(params_, work, first_row(), tile);
+    return tile;
+  }
+
   /// `attend(work, key_tiles)` goes from the scores of an item's first key tile to the weights of
   /// its last. `write(work)` follows once the next turn has added those to `output`.
   template <class Attend, class Write>
@@ -73,6 +97,9 @@ class Warpgroup {
           warp_uniform(queries_.work(item_).rows) >
           TeamOf<kShape>(params_).rank() * kShape.rows() + index() * kRowsPerWarpgroup;
       if (has_rows) queries_.land();
+      if (kShape.masks && has_rows &&
+          (kShape.plain() || warp_uniform(queries_.work(item_).rows) > first_row()))
+        mask().fetch(params_, queries_.work(item_), first_row(), first_tile(queries_.work(item_)));
       if (has_rows && unfinished) {
         multiply<true, true>();
       } else if (has_rows) {
@@ -113,6 +140,13 @@ class Warpgroup {
     shared_.release(params_, shared_.value_pipe, step_ - 1);
   }
 
+  /// The same if it is `running`. ptxas must see the wait on every path.
+  __device__ void finish_output(bool running) {
+    wgmma_wait<0>();
+    pin(output.elements);
+    if (running) shared_.release(params_, shared_.value_pipe, step_ - 1);
+  }
+
   /// Both of those.
   __device__ void next_scores_and_output() {
     ++step_;
@@ -142,6 +176,8 @@ class Warpgroup {
   }
 
  private:
+  __device__ auto& mask() const { return shared_.masks.template of<Element>(warp_); }
+
   __device__ int index() const { return kShape.warpgroups == 1 ? 0 : warp_ / 4; }
 
   /// One turn: the scores of key tile `step_`, and the output product of the tile before it.

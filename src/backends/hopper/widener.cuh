@@ -68,15 +68,18 @@ template <class Element, TileShape kShape>
 __device__ void run_widener(const Params& params, PackedStorage<kShape>& shared, int warp) {
   std::uint32_t step = 0;
   for (std::uint32_t item = 0;; ++item) {
-    const int key_tiles = warp_uniform(shared.wait_for_work(item).key_tiles);
+    const Work& work = shared.wait_for_work(item);
+    const int key_tiles = warp_uniform(work.key_tiles);
     if (key_tiles == 0) return;
+    // Staged keys are wide already, so the warp's share begins past their end.
+    const int share = is_staged<kShape>(params, work) ? kShape.keys : warp;
 #pragma unroll 1
     for (int tile = 0; tile < key_tiles; ++tile, ++step) {
       widen_tile<Element, kShape.keys, kShape.wide_panels()>(
           params, shared.key_pipe, shared.widened_keys, step,
-          shared.keys[shared.key_pipe.stage(step)], warp, kWideningWarps);
+          shared.keys[shared.key_pipe.stage(step)], share, kWideningWarps);
       if constexpr (!kShape.latent() && !kShape.thin())
-        widen_values<Element>(params, shared, step, warp, kWideningWarps);
+        widen_values<Element>(params, shared, step, share, kWideningWarps);
     }
   }
 }

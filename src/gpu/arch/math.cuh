@@ -17,6 +17,16 @@ __device__ inline float exp2_approx(float x) {
   return y;
 }
 
+/// score × factor + term, but a term of -inf stands whatever the score. Written as a selection, it
+/// would make ptxas keep a second set of registers for a tile's scores.
+__device__ inline float masked(float score, float factor, float term) {
+  asm("{.reg .pred hides; setp.eq.f32 hides, %2, 0fff800000;\n"
+      "@hides mov.f32 %0, %2; @!hides fma.rn.f32 %0, %0, %1, %2;}"
+      : "+f"(score)
+      : "f"(factor), "f"(term));
+  return score;
+}
+
 /// A double is rounded toward zero, which keeps a finite number finite.
 template <class T>
 __device__ float to_float(T x) {
@@ -30,6 +40,15 @@ __device__ std::uint32_t pack(float low, float high) {
     return std::bit_cast<std::uint32_t>(__half2_raw(__floats2half2_rn(low, high)));
   } else {
     return std::bit_cast<std::uint32_t>(__nv_bfloat162_raw(__floats2bfloat162_rn(low, high)));
+  }
+}
+
+template <class Element>
+__device__ float2 unpack(std::uint32_t pair) {
+  if constexpr (std::is_same_v<Element, __half>) {
+    return __half22float2(std::bit_cast<__half2_raw>(pair));
+  } else {
+    return {__uint_as_float(pair << 16U), __uint_as_float(pair & 0xffff0000U)};
   }
 }
 

@@ -24,6 +24,15 @@ __device__ inline void mma(float* d, const std::uint32_t* a, std::uint32_t b0, s
   }
 }
 
+/// Likewise, with a[16 × 8] and b[8 × 8] in float32, of which the leading 19 bits are read.
+__device__ inline void mma_tf32(float* d, const std::uint32_t* a, std::uint32_t b0,
+                                std::uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
 /// Loads four 8 × 8 matrices of 16-bit elements; lane `8 * m + r` names row r of matrix m.
 __device__ inline void load_matrices(std::uint32_t (&m)[4], SharedAddress row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

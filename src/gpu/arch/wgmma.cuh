@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <type_traits>
+#include <utility>
 
 #include "gpu/arch/math.cuh"
 #include "gpu/arch/memory.cuh"
@@ -39,11 +40,15 @@ __device__ inline void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-/// Keeps the compiler from moving uses of an accumulator across a fence or a wait.
+__device__ inline void pin(float& element) { asm volatile("" : "+f"(element)::"memory"); }
+
+/// Keeps the compiler from moving uses of an accumulator across a fence or a wait. As a loop, this
+/// can inherit an enclosing one's `unroll 1`, which puts the accumulator in memory.
 template <int kCount>
 __device__ inline void pin(float (&accumulator)[kCount]) {
-#pragma unroll
-  for (float& element : accumulator) asm volatile("" : "+f"(element)::"memory");
+  [&]<int... kAll>(std::integer_sequence<int, kAll...>) {
+    (pin(accumulator[kAll]), ...);
+  }(std::make_integer_sequence<int, kCount>{});
 }
 
 // Inline assembly cannot loop over its operands, so each width spells its accumulator out.
@@ -57,8 +62,9 @@ __device__ inline void pin(float (&accumulator)[kCount]) {
 #define REGARD_NAMES_96 REGARD_NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define REGARD_NAMES_128 REGARD_NAMES_96 \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define REGARD_NAMES_256 REGARD_NAMES_128 \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+#define REGARD_NAMES_160 REGARD_NAMES_128 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define REGARD_NAMES_256 REGARD_NAMES_160 \
   ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
@@ -71,8 +77,9 @@ __device__ inline void pin(float (&accumulator)[kCount]) {
 #define REGARD_VALUES_80 REGARD_VALUES_72, REGARD_FOUR(36)
 #define REGARD_VALUES_96 REGARD_VALUES_80, REGARD_EIGHT(40)
 #define REGARD_VALUES_128 REGARD_VALUES_96, REGARD_SIXTEEN(48)
-#define REGARD_VALUES_256 REGARD_VALUES_128, \
-  REGARD_SIXTEEN(64), REGARD_SIXTEEN(80), REGARD_SIXTEEN(96), REGARD_SIXTEEN(112)
+#define REGARD_VALUES_160 REGARD_VALUES_128, REGARD_SIXTEEN(64)
+#define REGARD_VALUES_256 REGARD_VALUES_160, \
+  REGARD_SIXTEEN(80), REGARD_SIXTEEN(96), REGARD_SIXTEEN(112)
 
 #define REGARD_WGMMA_ASM(N, TYPE, ACCUMULATE, OPERANDS, ...)                         \
   asm volatile("{.reg .pred p; setp.ne.b32 p, %" #ACCUMULATE ", 0;\n"                \
@@ -111,6 +118,7 @@ REGARD_WGMMA(72, 36, 37, 38, 39, 40, 41)
 REGARD_WGMMA(80, 40, 41, 42, 43, 44, 45)
 REGARD_WGMMA(96, 48, 49, 50, 51, 52, 53)
 REGARD_WGMMA(128, 64, 65, 66, 67, 68, 69)
+REGARD_WGMMA(160, 80, 81, 82, 83, 84, 85)
 REGARD_WGMMA(256, 128, 129, 130, 131, 132, 133)
 // clang-format on
 

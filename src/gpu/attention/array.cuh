@@ -23,7 +23,7 @@ struct Array {
     return array;
   }
 
-  __device__ explicit operator bool() const { return data != nullptr; }
+  __host__ __device__ explicit operator bool() const { return data != nullptr; }
 
   __device__ std::byte* at(std::int64_t i, std::int64_t j = 0, std::int64_t k = 0,
                            std::int64_t l = 0) const {

@@ -109,8 +109,8 @@ __device__ void store_sectors(std::byte* to, int channels, const Fragment<kChann
   }
 }
 
-/// Finishes rows and stores them from their registers. With `Element` float, `out` may have any
-/// dtype and strides.
+/// Finishes rows and stores them from their registers. For a tile that takes unaligned rows, `out`
+/// may have any dtype and strides.
 template <class Element, Tile kTile, class Softmax, int kChannels>
 __device__ void write_rows(const Problem& problem, const Work& work, int first_row,
                            int first_channel, const Softmax& softmax,
@@ -123,13 +123,22 @@ __device__ void write_rows(const Problem& problem, const Work& work, int first_r
       const auto [sequence, token, head, kv_head] = rows.places[half];
       const int channels =
           lane_row(half, lane) < rows.count ? problem.value_size - first_channel : 0;
-      if constexpr (std::is_same_v<Element, float>) {
+      if constexpr (kTile.support.has(Feature::unaligned)) {
         std::byte* to = out.at(sequence, token, head, first_channel + lane_column(lane));
 #pragma unroll
         for (int n = 0; n < kChannels / 4; ++n) {
           const int column = n / 2 * 8 + n % 2;
           if (column < channels - lane_column(lane))
             out.store(to + column * out.strides[3], output.at(half, column) * rows.factors[half]);
+        }
+      } else if constexpr (std::is_same_v<Element, float>) {
+        auto* to = reinterpret_cast<float*>(out.at(sequence, token, head)) + first_channel;
+#pragma unroll
+        for (int column = 0; column < kChannels; column += 8) {
+          if (column < channels - lane_column(lane)) {
+            *reinterpret_cast<float2*>(to + lane_column(lane) + column) =
+                output.pair(half, column, rows.factors[half]);
+          }
         }
       } else {
         store_sectors<Element>(out.at(sequence, token, head) + first_channel * sizeof(Element),

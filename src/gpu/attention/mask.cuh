@@ -108,7 +108,34 @@ struct BlockMask {
 
   __device__ int row_of(int query) const { return min(rows.divide(query), last_row); }
   __device__ int column_of(int key) const { return min(keys.divide(max(key, 0)), last_column); }
-  __device__ int first_key_of(int column) const { return column * keys.value; }
+};
+
+/// What the masks make of one key tile, for all rows of an item. With no mark, they hide it.
+enum Mark : std::uint8_t {
+  kSeen = 1,
+  kMasked = 2,   // `mask` changes some score.
+  kBlocked = 4,  // `block_mask` hides some.
+};
+
+/// A byte of marks for each key tile, where tiles begin on multiples of their size. An axis along
+/// which the masks do not change has one entry.
+struct TileMarks {
+  std::uint8_t* data;  // Null if they are not made.
+  unsigned sequences;
+  unsigned head_parts;
+  unsigned row_tiles;
+  unsigned columns;
+  int otherwise;  // Of a tile about which nothing is known.
+
+  __host__ __device__ unsigned count() const {
+    return sequences * head_parts * row_tiles * columns;
+  }
+
+  __device__ unsigned first_of(unsigned sequence, unsigned head_part, unsigned row_tile) const {
+    const unsigned part =
+        min(sequence, sequences - 1) * head_parts + min(head_part, head_parts - 1);
+    return (part * row_tiles + min(row_tile, row_tiles - 1)) * columns;
+  }
 };
 
 }  // namespace regard::gpu

@@ -43,6 +43,7 @@ struct ScoreOptions {
   Array mask;
   int mask_queries;
   int mask_keys;
+  int copied_bytes;  // Of an entry, if `MaskRows` can copy the mask as it is; else 0.
 
   template <Support kSupport>
   __device__ Scaling scaling_of(int kv_head) const {
@@ -63,6 +64,7 @@ struct Problem {
   int group;  // Heads for each KV head.
   int head_size;
   int value_size;
+  bool latent;       // The values are the leading channels of the keys.
   bool vector_rows;  // Rows of `out` are whole aligned vectors of 16-bit elements.
   Divisor rows_per_token;
   Visibility visibility;
@@ -73,6 +75,12 @@ struct Problem {
   Scale v_scale;
   ScoreOptions scores;
   BlockMask block_mask;
+  TileMarks marks;
+
+  template <Tile kTile>
+  __device__ bool marked() const {
+    return kTile.support.masks() && marks.data != nullptr;
+  }
 
   template <Tile kTile>
   __device__ bool lists_keys() const {

@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "gpu/attention/work.cuh"
+#include "gpu/attention/mask_rows.cuh"
 #include "gpu/tile/fragment.cuh"
 
 namespace regard::gpu {
@@ -39,36 +39,42 @@ class ScoreRules {
   __device__ bool rising() const { return has(Feature::alibi) && problem_.scores.alibi_slopes; }
 
   /// Whether `apply` would do nothing to this key tile.
-  __device__ bool leaves(int first_key) const {
-    return all_see(first_key) && !changed_ && !in_blocks();
+  __device__ bool leaves(KeyTile tile) const {
+    return all_see(tile.first_key) && !changed_ && tile.marks == kSeen;
   }
 
-  /// To the fragment that begins at the item's row `first_row`. Hidden scores become -inf.
-  __device__ void apply(Scores& scores, int first_row, int first_key) const {
-    if (leaves(first_key)) return;
-    if (changed_) {
-      const ScoreOptions& options = problem_.scores;
-      const float factor = options.scaling_of<kTile.support>(work_.kv_head).first;
-      scores.map([factor](float score) { return score * factor; });
-      if (has(Feature::softcap) && options.softcap != 0) cap(scores);
-      if (rising()) add_alibi(scores, first_row, first_key);
-      if (has(Feature::mask) && options.mask) apply_mask(scores, first_row, first_key);
+  /// To the fragment that begins at the item's row `first_row`, for which `mask` has been fetched.
+  /// Hidden scores become -inf.
+  template <class Mask>
+  __device__ void apply(Scores& scores, int first_row, KeyTile tile, Mask&& mask) const {
+    if (leaves(tile)) return;
+    const ScoreOptions& options = problem_.scores;
+    const int first_key = tile.first_key;
+    // The first step that changes the scores scales them too.
+    float factor = options.scaling_of<kTile.support>(work_.kv_head).first;
+    bool scaled = !changed_;
+    const auto owed = [&] {
+      const float own = scaled ? 1 : factor;
+      scaled = true;
+      return own;
+    };
+    if (has(Feature::softcap) && options.softcap != 0) cap(scores, owed());
+    if (rising()) add_alibi(scores, owed(), first_row, first_key);
+    if constexpr (has(Feature::mask)) {
+      if (tile.has(kMasked)) mask.apply(scores, owed(), problem_, work_, first_row, first_key);
     }
-    if (in_blocks()) hide_blocks(scores, first_row, first_key);
-    if ((changed_ || in_blocks()) && all_see(first_key)) return;
+    if (!scaled) scores.map([factor](float score) { return score * factor; });
+    if (tile.has(kBlocked)) hide_blocks(scores, first_row, first_key);
+    if ((changed_ || tile.marks != kSeen) && all_see(first_key)) return;
     hide_unseen(scores, first_row, first_key);
   }
 
  private:
   static constexpr bool has(Feature feature) { return kTile.support.has(feature); }
 
-  __device__ bool in_blocks() const {
-    return has(Feature::block_mask) && problem_.block_mask.entries;
-  }
-
-  /// A run can end inside a key tile, where a shared one begins.
+  /// A run can end inside a key tile, where a shared one begins, and the masks can leave it empty.
   __device__ int within_run(int end) const {
-    return kTile.scheduled ? min(end, work_.run.end) : end;
+    return kTile.scheduled || kTile.support.masks() ? min(end, work_.run.end) : end;
   }
 
   __device__ bool all_see(int first_key) const {
@@ -79,49 +85,39 @@ class ScoreRules {
     return work_.row<kTile>(problem_, first_row + lane_row(half, lane_index_here()));
   }
 
-  /// Near 0, tanh's closed form cancels and a large cap would magnify the loss. There a series for
-  /// tanh(x) / x is exact in float32, even if x underflows.
-  __device__ void cap(Scores& scores) const {
-    constexpr float kNearZero = 0.25F;
+  /// Near 0, tanh's closed form cancels and a large cap would magnify the loss. There a polynomial
+  /// stands for tanh(x) / x, within 1e-8.
+  __device__ void cap(Scores& scores, float factor) const {
+    // Scores are first put in quarters of the cap, where one bit says whether x is under a half.
+    constexpr float kParts = 4;
+    constexpr std::uint32_t kTwoOrMore = 1U << 30U;
     const float cap = problem_.scores.softcap;
-    const float inverse = problem_.scores.inverse_softcap;
-    const auto series = [inverse](float score) {
-      const float x = score * inverse;
+    const float inverse = kParts * problem_.scores.inverse_softcap;
+    float both = factor * inverse;
+    if (!(fabsf(both) >= FLT_MIN && fabsf(both) <= FLT_MAX)) {
+      scores.map([factor](float score) { return score * factor; });
+      both = fminf(inverse, FLT_MAX);
+    }
+    std::uint32_t bits = 0;
+    scores.for_each([&](float& score, int, int) { bits |= __float_as_uint(score *= both); });
+    constexpr float kY = 1 / (kParts * kParts);
+    const float first = cap / kParts;
+    const float terms[] = {first * (-0.333331484F * kY), first * (0.133259867F * kY * kY),
+                           first * (-0.0530528984F * kY * kY * kY),
+                           first * (0.0172568653F * kY * kY * kY * kY)};
+    const auto series = [&](float x) {
       const float y = x * x;
-      return score * (1 + y * (-1.F / 3 + y * (2.F / 15 + y * (-17.F / 315 + y * (62.F / 2835)))));
+      return x * (first + y * (terms[0] + y * (terms[1] + y * (terms[2] + y * terms[3]))));
     };
-    float largest = 0;
-    scores.for_each([&](float score, int, int) { largest = fmaxf(largest, fabsf(score)); });
-    if (__all_sync(kWholeWarp, largest * inverse < kNearZero)) return scores.map(series);
-    scores.map([&](float score) {
-      const float x = score * inverse;
-      const float near = series(score);
-      const float far = cap * (1 - __fdividef(2, exp2_approx(2 * kLog2E * x) + 1));
-      return fabsf(x) < kNearZero ? near : far;
+    if (__all_sync(kWholeWarp, (bits & kTwoOrMore) == 0)) return scores.map(series);
+    scores.map([&](float x) {
+      const float near = series(x);
+      const float far = cap * (1 - __fdividef(2, exp2_approx(2 * kLog2E / kParts * x) + 1));
+      return fabsf(x) < 2 ? near : far;
     });
   }
 
-  /// Calls `visit(score, half, describe(key))`. Each lane describes one key in 32, since with
-  /// `indices` finding it takes a load.
-  template <class Describe, class Visit>
-  __device__ void for_each_key(Scores& scores, int first_key, Describe describe,
-                               Visit visit) const {
-    const int* list = work_.key_list<kTile>(problem_);
-    const int lane = lane_index_here();
-#pragma unroll
-    for (int first = 0; first < kTile.keys; first += kWarpSize) {
-      const auto own = describe(work_.key_at(list, first_key + first + lane));
-#pragma unroll
-      for (int n = 0; n < kWarpSize / 4; ++n) {
-        const int column = n / 2 * 8 + n % 2;
-        if (first + column >= kTile.keys) continue;
-        const auto key = from_lane(own, lane_column(lane) + column);
-        for_each_half([&](int half) { visit(scores.at(half, first + column), half, key); });
-      }
-    }
-  }
-
-  __device__ void add_alibi(Scores& scores, int first_row, int first_key) const {
+  __device__ void add_alibi(Scores& scores, float factor, int first_row, int first_key) const {
     const Array& all = problem_.scores.alibi_slopes;
     const int top = work_.row<kTile>(problem_, first_row).query;
     const int position = work_.position<kTile>(problem_, first_row);
@@ -132,43 +128,37 @@ class ScoreRules {
       slopes[half] = all.real(all.at(work_.sequence, head));
       below[half] = query - top;
     });
-    for_each_key(
-        scores, first_key, [position](int key) { return static_cast<float>(position - key); },
-        [&](float& score, int half, float distance) {
-          score -= slopes[half] * fabsf(distance + below[half]);
-        });
-  }
-
-  /// Each dtype has its own loop, with no branch in it, so that the loads overlap. Only garbage
-  /// lengths can take a visible key outside the mask, and the nearest entry then stands for it.
-  __device__ void apply_mask(Scores& scores, int first_row, int first_key) const {
-    const ScoreOptions& options = problem_.scores;
-    const Array& mask = options.mask;
-    const std::byte* entries[2];
-    for_each_half([&](int half) {
-      const auto [query, head] = row(first_row, half);
-      entries[half] = mask.at(work_.sequence, head, min(query, options.mask_queries - 1));
-    });
-    const auto offset_of = [&](int key) {
-      return min(max(key, 0), options.mask_keys - 1) * mask.strides[3];
+    const auto add = [&](int half, int column, float distance) {
+      float& score = scores.at(half, column);
+      score = fmaf(-slopes[half], fabsf(distance), score * factor);
     };
-    const auto add = [&]<class Entry>() {
-      for_each_key(scores, first_key, offset_of, [&](float& score, int half, std::int64_t offset) {
-        const Entry entry = *reinterpret_cast<const Entry*>(entries[half] + offset);
-        float term = to_float(entry);
-        if constexpr (std::is_integral_v<Entry>) term = entry == 0 ? -INFINITY : 0;
-        score = term == -INFINITY ? term : score + term;
+    const int lane = lane_index_here();
+    if (!problem_.lists_keys<kTile>()) {
+      const auto ahead = static_cast<float>(position - first_key - lane_column(lane));
+      return scores.for_each([&](float, int half, int column) {
+        add(half, column, ahead + below[half] - static_cast<float>(column));
       });
-    };
-    if (mask.dtype == DType::boolean) return add.template operator()<std::uint8_t>();
-    mask.with_type([&]<class Entry>() {
-      if constexpr (sizeof(Entry) > 1) add.template operator()<Entry>();
-    });
+    }
+    // Each lane looks up one key in 32.
+    const int* list = work_.key_list<kTile>(problem_);
+#pragma unroll
+    for (int first = 0; first < kTile.keys; first += kWarpSize) {
+      const auto own =
+          static_cast<float>(position - work_.key_at<kTile>(list, first_key + first + lane));
+#pragma unroll
+      for (int n = 0; n < kWarpSize / 4; ++n) {
+        const int column = n / 2 * 8 + n % 2;
+        if (first + column >= kTile.keys) continue;
+        const float ahead = from_lane(own, lane_column(lane) + column);
+        for_each_half([&](int half) { add(half, first + column, ahead + below[half]); });
+      }
+    }
   }
 
-  /// Most tiles that are visited lie wholly in visible blocks, which a few loads can tell.
+  /// A warp's rows often lie in visible blocks where others of its item do not, which a few loads
+  /// can tell.
   __device__ void hide_blocks(Scores& scores, int first_row, int first_key) const {
-    static_assert(!has(Feature::block_mask) || kTile.keys <= 64);
+    constexpr int kSpan = kTile.keys < 64 ? kTile.keys : 64;
     const BlockMask& blocks = problem_.block_mask;
     const std::byte* entries[2];
     for_each_half([&](int half) {
@@ -187,16 +177,21 @@ class ScoreRules {
     // A rolled loop gathers a bit for each of the lane's scores, as there are no registers for
     // more.
     const int* list = work_.key_list<kTile>(problem_);
-    const int lane_key = first_key + lane_column(lane_index_here());
-    std::uint32_t bits = 0;
+#pragma unroll
+    for (int first = 0; first < kTile.keys; first += kSpan) {
+      const int lane_key = first_key + first + lane_column(lane_index_here());
+      std::uint32_t bits = 0;
 #pragma unroll 1
-    for (int n = 0; n < kTile.keys / 4; ++n) {
-      const int column = blocks.column_of(work_.key_at(list, lane_key + n / 2 * 8 + n % 2));
-      bits |= (hidden(0, column) + 2U * hidden(1, column)) << 2 * n;
+      for (int n = 0; n < kSpan / 4; ++n) {
+        const int column =
+            blocks.column_of(work_.key_at<kTile>(list, lane_key + n / 2 * 8 + n % 2));
+        bits |= (hidden(0, column) + 2U * hidden(1, column)) << 2 * n;
+      }
+      scores.for_each([&](float& score, int half, int column) {
+        const int bit = column % kSpan / 8 * 4 + column % 2 * 2 + half;
+        if (column / kSpan * kSpan == first && (bits >> bit & 1U) != 0) score = -INFINITY;
+      });
     }
-    scores.for_each([bits](float& score, int half, int column) {
-      if ((bits >> (column / 8 * 4 + column % 2 * 2 + half) % 32 & 1U) != 0) score = -INFINITY;
-    });
   }
 
   __device__ void hide_unseen(Scores& scores, int first_row, int first_key) const {

@@ -28,6 +28,7 @@ struct Work {
   KeyRange run;       // No other key is read.
   Cut cut;
   int split;
+  unsigned first_mark;  // Of its rows, among the `TileMarks`.
 
   /// Rows past the last real one stand for that one.
   template <Tile kTile>
@@ -96,9 +97,12 @@ struct Work {
     return problem.lists_keys<kTile>() ? problem.lists.of(listed_token<kTile>(problem)) : nullptr;
   }
 
-  /// The key at a place, given the `key_list`; -1 past the run's end.
+  /// The key at a place, given the `key_list`; -1 outside the run. Only a marked tile begins before
+  /// its run and is read key by key.
+  template <Tile kTile>
   __device__ int key_at(const int* list, int place) const {
-    return place >= run.end ? -1 : list == nullptr ? place : list[place];
+    if (place >= run.end || (kTile.support.masks() && place < run.begin)) return -1;
+    return list == nullptr ? place : list[place];
   }
 };
 

@@ -94,6 +94,11 @@ inline bool follows_schedules(const Request& request, const Tile& tile) {
          request.batch.size != 0 && request.batch.size <= kMostPreparedSequences;
 }
 
+/// Whether the keys of a sequence with `kFewestStagedRows` are staged, if they are slow to load.
+inline bool can_stage(const Config& config, const Tile& tile) {
+  return tile.stages_keys && !config.use_sparse;
+}
+
 /// Whether its sequences may be few enough rows for their real lengths to decide on splitting.
 inline bool may_be_decoding(const Request& request) {
   constexpr std::int64_t kMostQueries = 16;

@@ -12,6 +12,19 @@ namespace {
 
 thread_local std::string forced;
 
+/// Whether each of its tiles lies in one block of a `block_mask` that differs from row to row, so
+/// that it computes nothing hidden.
+bool within_blocks(const Variant& variant, const Request& request) {
+  const Batch& batch = request.batch;
+  const auto [rows, keys] = batch.block_mask_size;
+  const Tile& tile = variant.tile;
+  if (!batch.block_mask || batch.block_mask.shape[2] == 1 || batch.block_mask.strides[2] == 0)
+    return false;
+  return rows * rows_per_token(request.config, tile) % (tile.rows << (variant.paired ? 1 : 0)) ==
+             0 &&
+         keys % tile.keys == 0;
+}
+
 class MenuBackend final : public Backend {
  public:
   explicit MenuBackend(const Menu& menu) : menu_(menu) {}
@@ -74,8 +87,12 @@ bool contends(const Candidate& candidate, std::span<const Candidate> all, const 
   const bool risky = !candidate.split && std::ranges::any_of(guess, [](const Lengths& some) {
     return some.count > 0 && some.decoding() && some.keys > kShortContext;
   });
+  const bool straddles =
+      !request.config.batch_invariant && !within_blocks(*candidate.variant, request);
   return std::ranges::none_of(all, [&](const Candidate& other) {
     const Tile& narrower = other.variant->tile;
+    if (straddles && narrower.head_size <= tile.head_size && within_blocks(*other.variant, request))
+      return true;
     const bool alike = narrower.rows == tile.rows && narrower.packed == tile.packed;
     return narrower.head_size * (alike ? 1 : 2) < tile.head_size ||
            (risky && other.split && other.variant == candidate.variant);

@@ -38,7 +38,7 @@ std::vector<Candidate> list_candidates(const Menu& menu, const Request& request,
 
 /// Not if a narrower tile of its shape fits too, or any tile under half as wide. Nor for a pair
 /// whose second block would have no rows, or for whole keys where one long sequence may be
-/// decoding.
+/// decoding, or for a tile that straddles the blocks of a mask where another would not.
 bool contends(const Candidate& candidate, std::span<const Candidate> all, const Request& request,
               const Guess& guess);
 

@@ -174,7 +174,10 @@ double time_of(const Request& request, const Guess& lengths, const Candidate& ca
     const double own_rows = std::min<double>(group.rows, tile.rows);
     const double fixed =
         pace * costs.per_item + partial_cost(backend, tile, ways(n) > 1 ? own_rows : 0);
-    const double step = pace * costs.per_key_tile * std::lerp(costs.resting, 1, group.busy) + loads;
+    const bool staged = candidate.slow_loads && can_stage(request.config, tile) &&
+                        group.tiles * group.rows >= kFewestStagedRows;
+    const double step =
+        pace * costs.per_key_tile * std::lerp(costs.resting, 1, group.busy) + (staged ? 0 : loads);
     const double each = ways(n) * fixed + step * group.mean_key_tiles;
     const double most = fixed + step * std::ceil(group.most_key_tiles / ways(n));
     total += group.items * each;

@@ -6,6 +6,7 @@
 
 #include "core/strides.hpp"
 #include "gpu/host/bounds.hpp"
+#include "gpu/host/marker.cuh"
 #include "gpu/host/workspace.hpp"
 #include "gpu/schedule/joining.cuh"
 #include "gpu/schedule/listing.cuh"
@@ -30,11 +31,15 @@ int counted(std::int64_t count, std::int64_t most, std::string_view what) {
   return static_cast<int>(count);
 }
 
-ScoreOptions score_options(const Batch& batch) {
+ScoreOptions score_options(const Config& config, const Batch& batch) {
   const auto covered = [&](int axis) {
     return static_cast<int>(std::min<std::int64_t>(batch.mask.shape[axis], kMaxTokens));
   };
-  const bool any = batch.softcap != 0 || batch.alibi_slopes || batch.mask;
+  const DType entry = batch.mask.dtype;
+  const bool any =
+      batch.softcap != 0 || batch.alibi_slopes || (batch.mask && entry != DType::boolean);
+  const bool copied = batch.mask.strides[3] == 1 && !config.use_sparse &&
+                      (entry == DType::boolean || entry == config.dtype);
   const auto scale = static_cast<float>(batch.scale * batch.k_scale.value);
   return {.scaling = Scaling::of(scale, any),
           .any = any,
@@ -44,7 +49,8 @@ ScoreOptions score_options(const Batch& batch) {
           .alibi_slopes = Array::of(with_rank(batch.alibi_slopes, 2)),
           .mask = batch.mask.elements() == 0 ? Array{} : Array::of(batch.mask),
           .mask_queries = covered(2),
-          .mask_keys = covered(3)};
+          .mask_keys = covered(3),
+          .copied_bytes = copied ? static_cast<int>(size_of(entry)) : 0};
 }
 
 Job make_job(const Request& request, const Variant& variant) {
@@ -57,19 +63,21 @@ Job make_job(const Request& request, const Variant& variant) {
   job.group = config.num_heads / config.num_kv_heads;
   job.head_size = config.head_size;
   job.value_size = config.value_size;
-  job.vector_rows = !tile.support.has(Feature::unaligned);
+  job.latent = config.use_mla;
+  job.vector_rows = !tile.support.has(Feature::unaligned) && size_of(config.dtype) == 2;
   job.rows_per_token = Divisor::of(rows_per_token(config, tile));
   job.visibility = Visibility::of(request);
   job.pages = Pages::of(batch, tensors.k);
   job.sinks = Array::of(batch.sinks);
   job.v_scale = Scale::of(batch.v_scale);
-  job.scores = score_options(batch);
+  job.scores = score_options(config, batch);
   job.block_mask = BlockMask::of(batch);
   job.head_parts = head_parts(config, tile);
   job.parts = job.head_parts * value_slices(config, tile);
   job.key_alignment = 1;
   job.paired = variant.paired;
   job.batch_invariant = config.batch_invariant;
+  job.marks = plan_marks(request, tile, job);
   return job;
 }
 
@@ -102,7 +110,8 @@ Passes::Passes(const Request& request, const Candidate& candidate, const Backend
   }
   for (const auto& [used, kernel] :
        {std::pair(unprepared_.partial_rows != 0 || prepared_.partial_rows != 0, joining()),
-        std::pair(request.config.use_sparse, listing())}) {
+        std::pair(request.config.use_sparse, listing()),
+        std::pair(job_.marks.count() != 0, marking_kernel())}) {
     if (!used) continue;
     load_kernel(kernel);
     passes_overlap_ = can_overlap(kernel);
@@ -158,6 +167,7 @@ std::size_t Passes::place(const Request& request, const Spread& spread, void* me
     job.lists = {workspace.take<int>(tokens * length + 1), workspace.take<int>(tokens),
                  static_cast<int>(length)};
   }
+  if (job.marks.count() != 0) job.marks.data = workspace.take<std::uint8_t>(job.marks.count());
   return workspace.bytes();
 }
 
@@ -173,6 +183,8 @@ void Passes::begin(const Request& request, const Tensors& tensors, const Executi
   if (schedule != nullptr && maker_) maker_->lend(schedule, job);
   if (job.fixed_splits != 1) job.counter = ticket_counter(context_, stream);
   job.joins = variant().tile.joins && job.partials.rows != 0 && job.counter != nullptr;
+  if (job.marks.count() != 0)
+    make_marks(request.batch, variant().tile, job, stream, passes_overlap_);
   if (!request.batch.indices || job.batch.size == 0) return;
   launch_kernel(listing(),
                 Listing{job.lists, job.batch, job.visibility, Array::of(request.batch.indices)},

@@ -1,4 +1,4 @@
-// An attention kernel as a plan runs it: after the listing of keys, and before their joining.
+// An attention kernel as a plan runs it: after keys are listed or tiles marked, and before joining.
 #pragma once
 
 #include <cstddef>
@@ -47,7 +47,8 @@ class Passes {
 
   void prepare(void* schedule, Stream stream) const;
 
-  /// Gives a copy of `job` the rest, and lists its keys. `schedule` is null if there is none.
+  /// Gives a copy of `job` the rest, and lists its keys or marks its tiles. `schedule` is null if
+  /// there is none.
   void begin(const Request& request, const Tensors& tensors, const Execution& execution,
              void* schedule, Job& job) const;
 

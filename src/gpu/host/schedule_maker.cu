@@ -11,7 +11,13 @@ namespace regard::gpu {
 namespace {
 
 /// What every GPU gives a block without being asked, less the kernel's static part.
-constexpr std::size_t kMostSharedBytes = 47 * 1024;
+constexpr std::size_t kMostSharedBytes = 46 * 1024;
+constexpr std::size_t kWordBytes = 2 * sizeof(Crew::Count);
+
+Kernel preparing(std::size_t shared_bytes) {
+  return {reinterpret_cast<const void*>(preparing_kernel<Crew::kThreads>), Crew::kThreads,
+          static_cast<int>(shared_bytes)};
+}
 
 Paces paces_of(const Config& config, const Candidate& candidate, const BackendCosts& backend,
                const Job& job) {
@@ -41,8 +47,13 @@ std::int64_t most_slots(const Request& request, const Tile& tile, const Job& job
 
 ScheduleMaker::ScheduleMaker(const Request& request, const Candidate& candidate,
                              const BackendCosts& costs, const Job& job, int sharing_rows)
-    : preparation_{job, candidate.variant->tile, paces_of(request.config, candidate, costs, job),
-                   sharing_rows, nullptr} {
+    : preparation_{job,
+                   candidate.variant->tile,
+                   paces_of(request.config, candidate, costs, job),
+                   sharing_rows,
+                   nullptr,
+                   nullptr},
+      overlap_(can_overlap(preparing(0))) {
   const std::int64_t slots = most_slots(request, preparation_.tile, job, sharing_rows != 0);
   preparation_.schedule.most_slots = slots * job.parts > kMostItems ? 0 : static_cast<int>(slots);
   preparation_.schedule.most_sharers = sharing_rows / job.heads;
@@ -50,34 +61,36 @@ ScheduleMaker::ScheduleMaker(const Request& request, const Candidate& candidate,
 
 std::size_t ScheduleMaker::bytes() const {
   Preparation measured = preparation_;
-  return place(nullptr, measured, measured.scratch);
+  return place(nullptr, measured, measured.words, measured.outlines);
 }
 
 void ScheduleMaker::make(void* memory, cudaStream_t stream) const {
   Preparation preparation = preparation_;
-  place(memory, preparation, preparation.scratch);
-  const std::size_t shared =
-      preparation.scratch == nullptr ? Preparation::scratch_bytes(preparation.batch.size) : 0;
-  const Kernel kernel{reinterpret_cast<const void*>(preparing_kernel<Crew::kThreads>),
-                      Crew::kThreads, static_cast<int>(shared)};
-  launch_kernel(kernel, preparation, {dim3(1), stream},
+  place(memory, preparation, preparation.words, preparation.outlines);
+  const std::size_t each = (preparation.words == nullptr ? kWordBytes : 0) +
+                           (preparation.outlines == nullptr ? sizeof(Outline) : 0);
+  launch_kernel(preparing(each * preparation.batch.size), preparation, {dim3(1), stream, overlap_},
                 "launching the kernel that makes a schedule");
 }
 
 void ScheduleMaker::lend(void* memory, Job& job) const {
-  std::byte* scratch = nullptr;
-  place(memory, job, scratch);
+  Crew::Count* words = nullptr;
+  Outline* outlines = nullptr;
+  place(memory, job, words, outlines);
 }
 
-std::size_t ScheduleMaker::place(void* memory, Job& job, std::byte*& scratch) const {
+std::size_t ScheduleMaker::place(void* memory, Job& job, unsigned long long*& words,
+                                 Outline*& outlines) const {
   Workspace arrays(memory);
   job.schedule = preparation_.schedule;
   job.schedule.summary = arrays.take<Summary>(1);
   job.schedule.slots = arrays.take<Slot>(job.schedule.most_slots);
   if (job.partials.rows != 0) job.partials.cuts = arrays.take<Cut>(job.batch.size);
   job.partials.sharers = arrays.take<Sharer>(job.schedule.most_sharers);
-  const std::size_t bytes = Preparation::scratch_bytes(job.batch.size);
-  if (bytes > kMostSharedBytes) scratch = arrays.take<std::byte>(static_cast<std::int64_t>(bytes));
+  const std::size_t size = job.batch.size;
+  if (size * kWordBytes > kMostSharedBytes) words = arrays.take<Crew::Count>(2 * job.batch.size);
+  if (size * (kWordBytes + sizeof(Outline)) > kMostSharedBytes)
+    outlines = arrays.take<Outline>(job.batch.size);
   return arrays.bytes();
 }
 

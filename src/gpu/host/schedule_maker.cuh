@@ -25,10 +25,12 @@ class ScheduleMaker {
   void lend(void* memory, Job& job) const;
 
  private:
-  /// Gives both their arrays, and returns their size.
-  std::size_t place(void* memory, Job& job, std::byte*& scratch) const;
+  /// Gives the job its arrays, and the kernel those that shared memory cannot hold, and returns
+  /// their size.
+  std::size_t place(void* memory, Job& job, unsigned long long*& words, Outline*& outlines) const;
 
   Preparation preparation_;
+  bool overlap_;
 };
 
 }  // namespace regard::gpu

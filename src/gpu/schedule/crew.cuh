@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cub/block/block_reduce.cuh>
 #include <cub/block/block_scan.cuh>
 
 #include "gpu/arch/warp.cuh"
@@ -49,9 +50,7 @@ class Crew {
 #pragma unroll 1
     for (int first = 0; first < size; first += kThreads) {
       const int index = first + thread();
-      Count before = 0;
-      Count all = 0;
-      Scan(scratch()).ExclusiveSum(index < size ? Count{count_of(index)} : 0, before, all);
+      const auto [before, all] = scan(index < size ? Count{count_of(index)} : 0);
       if (index < size) use(index, sum + before);
       sum += all;
       __syncthreads();
@@ -64,46 +63,69 @@ class Crew {
     return running_sums(size, count_of, [](int /*index*/, Count /*before*/) {});
   }
 
-  /// Of values that are not negative.
-  template <class ValueOf>
-  __device__ static int largest(int size, ValueOf value_of) {
-    __shared__ int of_warps[kWarpSize];
-    int own = 0;
-    for_each(size, [&](int index) { own = max(own, value_of(index)); });
-    own = warp_max(own);
-    if (lane_index() == 0) of_warps[thread() / kWarpSize] = own;
+  /// Joins `value_of(index)` over the list with `Value::operator+`, for which `Value{}` is nothing.
+  template <class Value, class ValueOf>
+  __device__ static Value reduce(int size, ValueOf value_of) {
+    using Reduce = cub::BlockReduce<Value, kThreads>;
+    __shared__ typename Reduce::TempStorage storage;
+    __shared__ Value all;
+    Value own{};
+    for_each(size, [&](int index) { own = own + value_of(index); });
+    own = Reduce(storage).Reduce(own, [](Value a, Value b) { return a + b; }, min(size, kThreads));
+    if (thread() == 0) all = own;
     __syncthreads();
-    return warp_max(of_warps[lane_index()]);
+    return all;
   }
 
-  /// Fills `keys` in rising order, by a bitonic network, since CUB's sorts have a fixed size.
+  /// Fills `keys`, which must all differ, in rising order.
   template <class KeyOf>
   __device__ static void sort(Count* keys, int size, KeyOf key_of) {
     for_each(size, [&](int index) { keys[index] = key_of(index); });
+    sort_in_place(keys, size);
+  }
+
+ private:
+  __device__ static int thread() { return static_cast<int>(threadIdx.x); }
+
+  // The kernel runs once a step, from cold caches, so what it repeats is not inlined.
+
+  /// The sums of the counts before this thread's, and of all.
+  __device__ __noinline__ static ulonglong2 scan(Count own) {
+    using Scan = cub::BlockScan<Count, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+    __shared__ Scan::TempStorage storage;
+    ulonglong2 sums{};
+    Scan(storage).ExclusiveSum(own, sums.x, sums.y);
+    return sums;
+  }
+
+  /// CUB's sorts have a fixed size. Of a few keys, each counts those below it; more go through a
+  /// bitonic network.
+  __device__ __noinline__ static void sort_in_place(Count* keys, int size) {
+    constexpr int kFew = 384;
+    if (size <= kFew) {
+      const Count own = keys[min(thread(), size - 1)];
+      int place = 0;
+#pragma unroll 8
+      for (int other = 0; other < (thread() < size ? size : 0); ++other) place += keys[other] < own;
+      __syncthreads();
+      for_each(size, [&](int /*index*/) { keys[place] = own; });
+      return;
+    }
 #pragma unroll 1
     for (int half = 1; half < size; half *= 2) {
       // The first pass mirrors, so all comparisons point one way and missing keys can stay last.
 #pragma unroll 1
       for (int apart = half; apart > 0; apart /= 2) {
-        for_each(size, [&](int low) {
+        for_each((size + apart) / 2, [&](int pair) {
+          const int low = 2 * pair - (pair & (apart - 1));
           const int high = low ^ (apart == half ? 2 * half - 1 : apart);
-          if (high < low || high >= size) return;
+          if (high >= size) return;
           const Count first = keys[low];
           const Count second = keys[high];
           if (second < first) keys[low] = second, keys[high] = first;
         });
       }
     }
-  }
-
- private:
-  using Scan = cub::BlockScan<Count, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-
-  __device__ static int thread() { return static_cast<int>(threadIdx.x); }
-
-  __device__ static Scan::TempStorage& scratch() {
-    __shared__ Scan::TempStorage storage;
-    return storage;
   }
 };
 

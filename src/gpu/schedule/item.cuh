@@ -80,13 +80,19 @@ struct Item {
     }
     work.kv_head = kTile.packed ? head_part * kTile.kv_heads : head_part / job.group;
     work.head = kTile.packed ? work.kv_head * job.group : head_part;
+    if (job.marked<kTile>()) work.first_mark = job.marks.first_of(sequence, head_part, tile);
   }
 
   /// Runs are whole key tiles, so only the true ends of `all` need a mask.
   __device__ void place_run(const Job& job, Work& work, KeyRange all) const {
     const int aligned = all.begin & -job.key_alignment;
     const bool aligns = kTile.support.paged && all.end > aligned + job.key_alignment;
-    const int origin = aligns ? aligned : all.begin;
+    int origin = aligns ? aligned : all.begin;
+    // A run that lies within one marked tile may begin anywhere.
+    if (const int marked = all.begin / kTile.keys * kTile.keys;
+        job.marked<kTile>() && all.end > marked + kTile.keys) {
+      origin = marked;
+    }
     const unsigned tiles = ceil_div(max(all.end - origin, 0), kTile.keys);
     const unsigned each = whole() ? tiles : tiles / stretch.splits;
     const unsigned longer = whole() ? 0 : tiles - each * stretch.splits;

@@ -1,7 +1,6 @@
 // What the kernel that makes a schedule is given, and what it notes about each sequence.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 
 #include "gpu/schedule/job.cuh"
@@ -20,6 +19,9 @@ struct Outline {
   Span queries;
   Span keys;
   Cut cut;
+  int last_run;           // In key tiles.
+  unsigned shared_slots;  // Their number, and at last the first of them.
+  unsigned own_slots;
   Share shares[kShareLevels];
   // Columns of its row of the block table:
   int begin;   // the first that it could still share,
@@ -40,13 +42,10 @@ struct Paces {
 struct Preparation : Job {
   Tile tile;
   Paces paces;
-  int sharing_rows;    // Of the partial results, that sharing may take; 0 if nothing is shared.
-  std::byte* scratch;  // Null if the block's shared memory holds it.
-
-  /// Two words and an `Outline` for each sequence.
-  static constexpr std::size_t scratch_bytes(std::size_t sequences) {
-    return sequences * (2 * sizeof(std::uint64_t) + sizeof(Outline));
-  }
+  int sharing_rows;  // Of the partial results, that sharing may take; 0 if nothing is shared.
+  // Each is null if the block's shared memory holds it, in this order.
+  unsigned long long* words;  // Two for each sequence.
+  Outline* outlines;
 
   __device__ int team_rows() const { return tile.rows << (paired ? 1 : 0); }
 };

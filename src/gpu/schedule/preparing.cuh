@@ -15,28 +15,40 @@ class Preparer {
  public:
   using Count = Crew::Count;
 
-  __device__ Preparer(const Preparation& job, std::byte* scratch)
-      : job_(job),
-        size_(job.batch.size),
-        order_(reinterpret_cast<Count*>(scratch)),
-        outlines_(reinterpret_cast<Outline*>(order_ + 2 * size_)) {}
+  __device__ Preparer(const Preparation& job, Count* words, Outline* outlines)
+      : job_(job), size_(job.batch.size), order_(words), outlines_(outlines) {}
 
   __device__ void run() {
     Crew::for_each(size_, [this](int sequence) {
       outlines_[sequence] = {job_.batch.queries.span(sequence), job_.batch.keys.span(sequence)};
     });
-    const bool shares =
-        job_.sharing_rows != 0 && SharedRuns(job_, outlines_, order_, order_ + size_).find();
-    splits_ = job_.partials.rows != 0 && (job_.batch_invariant || choose_runs(shares));
-    Count rows = 0;
+    shares_ = job_.sharing_rows != 0 && SharedRuns(job_, outlines_, order_, order_ + size_).find();
+    // Each round cuts all keys one way, and the last one's cuts stand.
+    enum Round : std::uint8_t { kWhole, kEven, kChosen, kLastTry = kChosen + 3 };
+    splits_ = job_.partials.rows != 0 && job_.batch_invariant;
+    int round = job_.partials.rows == 0 || job_.batch_invariant ? kChosen : kWhole;
+    Load whole{};
+    Load load{};
 #pragma unroll 1
-    for (int attempt = 0;; ++attempt) {
-      rows = give_partial_rows();
-      if (rows <= static_cast<Count>(job_.partials.rows) || !splits_) break;
+    for (;; ++round) {
+      load = Crew::reduce<Load>(size_, [this](int sequence) { return cut(sequence); });
+      if (round == kWhole) {
+        whole = load;
+        runs_.share = job_.tile.slack_eighths / 8.F * key_tiles(whole) / teams();
+        splits_ = true;
+        continue;
+      }
+      if (round == kEven) {
+        runs_.uneven = ends_unevenly(job_, job_.tile, teams(), __float2int_rn(items(load)),
+                                     load.longest, runs_.share);
+        splits_ = shares_ || splitting_pays(whole, load);
+        if (splits_ ? runs_.uneven : load.partial_rows != 0) continue;
+      }
+      if (load.partial_rows <= static_cast<Count>(job_.partials.rows) || !splits_) break;
       runs_.share *= 2;
-      splits_ = attempt < 2;  // Shared runs alone always have room.
+      splits_ = round + 1 < kLastTry;  // Shared runs alone always have room.
     }
-    write(rows != 0);
+    write(load);
   }
 
  private:
@@ -81,7 +93,7 @@ class Preparer {
     KeyRange shared{kMaxTokens, 0};
     int first_split = 0;
 #pragma unroll 1
-    for (int nth = 0; nth < kShareLevels + 2; ++nth) {
+    for (int nth = shares_ ? 0 : kShareLevels + 1; nth < kShareLevels + 2; ++nth) {
       const Share* share = nth < kShareLevels ? &own.shares[nth] : nullptr;
       KeyRange limits{shared.end, kMaxTokens};
       if (share != nullptr) {
@@ -99,76 +111,69 @@ class Preparer {
     }
   }
 
-  template <class CountOf>
-  __device__ Count sum(int sequence, CountOf count_of) const {
-    Count all = 0;
-    for_each_piece(sequence, [&](const Piece& each) { all += count_of(each); });
-    return all;
-  }
-
-  __device__ int longest_run(int sequence) const {
-    int longest = 0;
-    for_each_piece(sequence, [&](const Piece& each) { longest = max(longest, each.run()); });
-    return longest;
-  }
-
+  /// What some sequences ask of the grid.
   struct Load {
-    float items;
+    Count slots;
+    Count key_tiles;  // Of one part.
+    Count partial_rows;
     int longest;
+
+    __device__ Load operator+(const Load& other) const {
+      return {slots + other.slots, key_tiles + other.key_tiles, partial_rows + other.partial_rows,
+              max(longest, other.longest)};
+    }
   };
 
-  __device__ Load load() const {
-    const Count slots = Crew::sum(size_, [this](int sequence) {
-      return sum(sequence, [](const Piece& each) { return each.slots(); });
-    });
-    return {static_cast<float>(slots) * job_.parts,
-            Crew::largest(size_, [this](int sequence) { return longest_run(sequence); })};
+  __device__ Count partial_rows(const Outline& own) const {
+    const Count splits = own.cut.splits;
+    return splits > 1 ? splits * own.queries.length * job_.heads : 0;
   }
 
-  /// Sets `runs_`, and returns whether keys should be split by them.
-  __device__ bool choose_runs(bool shares) {
-    const unsigned teams = job_.blocks >> (job_.paired ? 1 : 0);
-    const float key_tiles =
-        job_.parts * static_cast<float>(Crew::sum(size_, [this](int sequence) {
-          return sum(sequence, [](const Piece& each) { return each.slots() * each.key_tiles; });
-        }));
-    const Load whole = load();
-    runs_.share = job_.tile.slack_eighths / 8.F * key_tiles / teams;
-    splits_ = true;
-    const Load split = load();
-    runs_.uneven = ends_unevenly(job_, job_.tile, teams, __float2int_rn(split.items), split.longest,
-                                 runs_.share);
-    if (shares) return true;
+  /// Notes in its outline how a sequence is cut, by the rules as they now stand.
+  __device__ Load cut(int sequence) const {
+    Outline& own = outlines_[sequence];
+    Load load{};
+    Count shared_slots = 0;
+    int splits = 0;
+    int last_run = 0;
+    for_each_piece(sequence, [&](const Piece& each) {
+      last_run = each.run();
+      load = load + Load{each.slots(), each.slots() * last_run, 0, last_run};
+      if (each.share != nullptr) shared_slots = load.slots;
+      splits += each.stretch.splits;
+    });
+    own.cut.splits = splits;
+    own.last_run = last_run;
+    own.shared_slots = within(shared_slots);
+    own.own_slots = within(load.slots - shared_slots);
+    load.partial_rows = partial_rows(own);
+    return load;
+  }
 
+  __device__ unsigned teams() const { return job_.blocks >> (job_.paired ? 1 : 0); }
+  __device__ float items(const Load& load) const {
+    return static_cast<float>(load.slots) * job_.parts;
+  }
+  __device__ float key_tiles(const Load& load) const {
+    return static_cast<float>(load.key_tiles) * job_.parts;
+  }
+
+  __device__ bool splitting_pays(const Load& whole, const Load& split) const {
     constexpr float kMargin = 1.25F;  // For the estimate's doubt.
+    constexpr float kBusy = 1.3F;     // A block's loads are slower while the memory is nearly full.
     const auto [alone, full, memory, joining, item] = job_.paces;
-    if (whole.items > teams) {
+    const float all = key_tiles(whole);
+    if (items(whole) > teams()) {
       // Longest first, whole items lose what the first has beyond a share, or half of a later one.
-      const float late = fmaxf(whole.longest - key_tiles / teams, key_tiles / whole.items / 2);
-      return kMargin * late * alone > joining + (split.items - whole.items) * item / teams;
+      const float late = fmaxf(whole.longest - all / teams(), all / items(whole) / 2);
+      return kMargin * late * alone > joining + (items(split) - items(whole)) * item / teams();
     }
     // All start at once, and lose what the longest outlasts both the memory and the split ones.
     const float neighbours =
-        fminf(ceilf(whole.items / job_.multiprocessors), job_.tile.blocks_per_sm) - 1;
+        fminf(ceilf(items(whole) / job_.multiprocessors), job_.tile.blocks_per_sm) - 1;
     const float pace = alone + (full - alone) * neighbours / max(job_.tile.blocks_per_sm - 1, 1);
-    const float unavoidable = fmaxf(key_tiles * memory, split.longest * pace);
+    const float unavoidable = fmaxf(all * memory / kBusy, split.longest * pace);
     return kMargin * whole.longest * pace > unavoidable + joining;
-  }
-
-  /// Returns how many are wanted.
-  __device__ Count give_partial_rows() const {
-    return Crew::running_sums(
-        size_,
-        [this](int sequence) -> Count {
-          Outline& own = outlines_[sequence];
-          const Count splits = sum(sequence, [](const Piece& each) { return each.stretch.splits; });
-          own.cut.splits = static_cast<int>(splits);
-          return splits > 1 ? splits * own.queries.length * job_.heads : 0;
-        },
-        [this](int sequence, Count before) {
-          Cut& cut = outlines_[sequence].cut;
-          cut.first_row = cut.splits > 1 ? static_cast<int>(before) : 0;
-        });
   }
 
   __device__ bool thin(int sequence) const {
@@ -177,45 +182,47 @@ class Preparer {
 
   /// Shared runs come first, then wide sequences, then thin ones. Longer runs come before shorter,
   /// so that the grid finishes on small items, and equals keep their order in memory.
-  __device__ void write(bool splits_any) const {
-    Crew::sort(order_, size_, [this](int sequence) {
-      int run = 0;
-      for_each_piece(sequence, [&](const Piece& each) { run = each.run(); });
-      const Count rank = Count{thin(sequence)} << 32U | static_cast<unsigned>(kMaxTokens - run);
-      return rank << kSequenceBits | sequence;
-    });
-    Count slots = 0;
-    Count wide_slots = 0;
-#pragma unroll 1
-    for (int kind = 0; kind < 3; ++kind) {
-      const auto sequence_at = [this](int place) {
-        return static_cast<int>(order_[place] % kMostPreparedSequences);
-      };
-      const auto belongs = [&](int sequence, const Piece& each) {
-        return kind == (each.share != nullptr ? 0 : thin(sequence) ? 2 : 1);
-      };
-      wide_slots = slots;
-      slots += Crew::running_sums(
-          size_,
-          [&](int place) {
-            const int sequence = sequence_at(place);
-            return sum(sequence, [&](const Piece& each) {
-              return belongs(sequence, each) ? each.slots() : 0;
-            });
-          },
-          [&](int place, Count before) {
-            const int sequence = sequence_at(place);
-            for_each_piece(sequence, [&](const Piece& each) {
-              if (!belongs(sequence, each)) return;
-              write_piece(sequence, each, wide_slots + before);
-              before += each.slots();
-            });
+  __device__ void write(const Load& load) const {
+    const Count shared_slots =
+        !shares_ ? 0
+                 : Crew::running_sums(
+                       size_, [this](int sequence) { return outlines_[sequence].shared_slots; },
+                       [this](int sequence, Count before) {
+                         outlines_[sequence].shared_slots = within(before);
+                       });
+    if (job_.partials.cuts != nullptr) {
+      Crew::running_sums(
+          size_, [this](int sequence) { return partial_rows(outlines_[sequence]); },
+          [this](int sequence, Count before) {
+            Cut& cut = outlines_[sequence].cut;
+            cut.first_row = cut.splits > 1 ? static_cast<int>(before) : 0;
+            job_.partials.cuts[sequence] = cut;
           });
     }
-    if (job_.partials.cuts != nullptr)
-      Crew::for_each(
-          size_, [this](int sequence) { job_.partials.cuts[sequence] = outlines_[sequence].cut; });
-    if (threadIdx.x == 0) *job_.schedule.summary = {within(slots), within(wide_slots), splits_any};
+    Crew::sort(order_, size_, [this](int sequence) {
+      const auto shortfall = static_cast<unsigned>(kMaxTokens - outlines_[sequence].last_run);
+      return (Count{thin(sequence)} << 32U | shortfall) << kSequenceBits | sequence;
+    });
+    const auto sequence_at = [this](int place) {
+      return static_cast<int>(order_[place] % kMostPreparedSequences);
+    };
+    Summary& summary = *job_.schedule.summary;
+    Crew::running_sums(
+        size_, [&](int place) { return outlines_[sequence_at(place)].own_slots; },
+        [&](int place, Count before) {
+          const int sequence = sequence_at(place);
+          Count next[] = {outlines_[sequence].shared_slots, shared_slots + before};
+          if (thin(sequence) && (place == 0 || !thin(sequence_at(place - 1))))
+            summary.wide_slots = within(next[1]);
+          for_each_piece(sequence, [&](const Piece& each) {
+            write_piece(sequence, each, each.share != nullptr ? next[0] : next[1]);
+            (each.share != nullptr ? next[0] : next[1]) += each.slots();
+          });
+          if (place + 1 != size_) return;
+          summary.slots = within(next[1]);
+          summary.splits_any = load.partial_rows != 0;
+          if (!thin(sequence)) summary.wide_slots = within(next[1]);
+        });
   }
 
   /// Only garbage lengths make more slots than there is room for.
@@ -248,14 +255,20 @@ class Preparer {
   Count* order_;
   Outline* outlines_;
   RunLengths runs_{};
+  bool shares_ = false;
   bool splits_ = false;
 };
 
 template <int kThreads>
 __global__ void __launch_bounds__(kThreads)
     preparing_kernel(const __grid_constant__ Preparation job) {
-  extern __shared__ __align__(16) std::byte shared_bytes[];
-  Preparer(job, job.scratch == nullptr ? shared_bytes : job.scratch).run();
+  extern __shared__ __align__(16) Crew::Count shared_words[];
+  admit_later_grids();
+  wait_for_earlier_grids();
+  Preparer(job, job.words != nullptr ? job.words : shared_words,
+           job.outlines != nullptr ? job.outlines
+                                   : reinterpret_cast<Outline*>(shared_words + 2 * job.batch.size))
+      .run();
 }
 
 }  // namespace regard::gpu

@@ -32,6 +32,9 @@ inline constexpr int kShortestShare = 128;
 inline constexpr int kFewestSpared = 1024;
 inline constexpr int kShareLevels = 3;
 
+/// The keys of a sequence with this many rows are read often enough to be worth staging.
+inline constexpr int kFewestStagedRows = 768;
+
 /// A larger batch is not prepared: its kernel makes the schedule.
 inline constexpr int kSequenceBits = 14;
 inline constexpr int kMostPreparedSequences = 1 << kSequenceBits;

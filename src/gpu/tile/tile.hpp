@@ -24,6 +24,7 @@ struct Support {
     return {features | more.bits(), paged, fp8};
   }
   constexpr bool has(Feature feature) const { return with({feature}).features == features; }
+  constexpr bool masks() const { return has(Feature::mask) || has(Feature::block_mask); }
   constexpr bool covers(Support needed) const {
     return (needed.features & ~features) == 0 && paged >= needed.paged && fp8 >= needed.fp8;
   }
@@ -53,6 +54,7 @@ struct Tile {
   bool can_pair = false;       // Two blocks can take neighbouring rows, and share their keys.
   bool joins = false;          // The kernel can join its own split keys.
   bool scheduled = false;      // It follows a prepared schedule, shared runs included.
+  bool stages_keys = false;    // Keys that are slow to load can be copied once for all tiles.
   int shortest_run = 128;      // Of keys, that is worth its start.
   /// Runs may be this many eighths of a share, rather than leave a few over for another wave.
   int slack_eighths = 9;

@@ -33,6 +33,9 @@ ADAPTERS_DECLINE = {
 
 def plan_time_refusal(name, problem):
     """Words of the reason with which this backend must decline the problem, or None."""
+    masked = "mask" in problem.options or "block_mask" in problem.options
+    if name == "hopper" and masked and max(array.shape[-1] for array in problem.arrays) > 256:
+        return "none of its tiles"
     if name != "cudnn":
         return None
     if not 2**-100 <= problem.options.get("scale", 1) <= 1024:

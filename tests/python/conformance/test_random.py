@@ -38,7 +38,7 @@ def test_each_type_and_dtype_is_honoured_or_refused(backend, attn_type, dtype):
     backend.check(sequences.arranged(dtype=DTYPES[dtype], attn_type=attn_type))
 
 
-@pytest.mark.parametrize("size", [1, 7, 36, 136, 256, 575, 576])
+@pytest.mark.parametrize("size", [1, 7, 36, 136, 256, 575, 576, 1023, 1024])
 def test_an_unusual_head_size_is_honoured_or_refused(backend, size):
     backend.check(normal(backend.device, [9, 20], size=size).arranged())
 

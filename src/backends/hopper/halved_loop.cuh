@@ -1,4 +1,4 @@
-// The main loop of a latent tile. Its 64 rows of 512 channels are more than one warpgroup's
+// The main loop of a wide or latent tile. Its 64 rows of 512 channels are more than one warpgroup's
 // registers, so each of two holds half of the channels. The first makes the weights, for both.
 #pragma once
 
@@ -14,11 +14,11 @@
 namespace regard::hopper {
 
 template <class Element, TileShape kShape>
-class LatentLoop {
+class HalvedLoop {
  public:
   using Shared = PackedStorage<kShape>;
 
-  __device__ LatentLoop(const Params& params, Shared& shared, int warp)
+  __device__ HalvedLoop(const Params& params, Shared& shared, int warp)
       : params_(params),
         shared_(shared),
         queries_(params, shared, warp),
@@ -67,16 +67,17 @@ class LatentLoop {
       barrier_sync(kTaken, kBoth);
       wgmma_wait<0>();
       pin(scores.elements);
+      if constexpr (!kShape.latent()) shared_.release(params_, shared_.key_pipe, step_);
       if (has_rows) {
-        rules.apply(scores, first_row_, first_key);
+        rules.apply(scores, first_row_, {first_key, kSeen}, NoMaskRows{});
         softmax_.next_tile(scores, rules.scale_log2(), weights_, output_,
                            !softmax_.settled() || rules.rising());
         for_each_handed(
             [](uint4& handed, std::uint32_t* own) { handed = {own[0], own[1], own[2], own[3]}; });
-        shared_.values.softmax[twin()] = std::bit_cast<float4>(softmax_.state());
+        shared_.handover.softmax[twin()] = std::bit_cast<float4>(softmax_.state());
       }
       barrier_arrive(kGiven, kBoth);
-      mix(keys(), tile != 0);
+      mix(0, tile != 0);
     }
   }
 
@@ -85,17 +86,17 @@ class LatentLoop {
     const float scale_log2 = params_.scores.scaling_of<kFinishingSupport>(work.kv_head).last_log2;
 #pragma unroll 1
     for (int tile = 0; tile < key_tiles; ++tile) {
-      shared_.wait_for_keys(params_, step_);
+      if constexpr (kShape.latent()) shared_.wait_for_keys(params_, step_);
       barrier_sync(kGiven, kBoth);
       if (has_rows) {
         for_each_handed([](uint4 handed, std::uint32_t* own) {
           own[0] = handed.x, own[1] = handed.y, own[2] = handed.z, own[3] = handed.w;
         });
-        softmax_.follow(std::bit_cast<typename Softmax::State>(shared_.values.softmax[twin()]),
+        softmax_.follow(std::bit_cast<typename Softmax::State>(shared_.handover.softmax[twin()]),
                         scale_log2, output_);
       }
       barrier_arrive(kTaken, kBoth);
-      mix(keys() + kLeadersBytes, tile != 0);
+      mix(kLeadersBytes, tile != 0);
     }
   }
 
@@ -104,14 +105,19 @@ class LatentLoop {
   __device__ void for_each_handed(Visit visit) {
 #pragma unroll
     for (int n = 0; n < kShape.keys / 16; ++n)
-      visit(shared_.values.weights[n][twin()], &weights_.pairs[4 * n]);
+      visit(shared_.handover.weights[n][twin()], &weights_.pairs[4 * n]);
   }
 
-  __device__ void mix(SharedAddress values, bool has_output) {
-    start_output<Element, kShape>(output_, weights_, values, has_output);
+  /// This warpgroup's channels begin `offset` bytes into the tile of values.
+  __device__ void mix(int offset, bool has_output) {
+    auto& pipe = kShape.latent() ? shared_.key_pipe : shared_.value_pipe;
+    if constexpr (!kShape.latent()) shared_.wait_for_values(params_, step_);
+    const SharedAddress values =
+        kShape.latent() ? keys() : shared_address(&shared_.values[pipe.stage(step_)]);
+    start_output<Element, kShape>(output_, weights_, values + offset, has_output);
     wgmma_wait<0>();
     pin(output_.elements);
-    shared_.release(params_, shared_.key_pipe, step_++);
+    shared_.release(params_, pipe, step_++);
   }
 
   __device__ SharedAddress keys() const {

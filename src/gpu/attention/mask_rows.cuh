@@ -1,0 +1,180 @@
+// A warp's 16 rows of `mask` for one key tile, on their way through shared memory.
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "gpu/arch/sm80.cuh"
+#include "gpu/attention/key_tiles.cuh"
+#include "gpu/tile/fragment.cuh"
+
+namespace regard::gpu {
+
+/// A mask that is boolean or of type `Element`, with its keys contiguous, is copied ahead of its
+/// use. Copies are whole aligned chunks, so a row may begin some bytes into its place. Any other
+/// mask is gathered when it is needed.
+template <class Element, Tile kTile>
+class alignas(16) MaskRows {
+ public:
+  /// Starts the copies if the tile needs them. The rows before must have been applied.
+  __device__ void fetch(const Problem& problem, const Work& work, int first_row, KeyTile tile) {
+    const ScoreOptions& options = problem.scores;
+    if (!tile.has(kMasked) || !copies(options)) return;
+    const int lane = lane_index_here();
+    const int first_key = min(tile.first_key, options.mask_keys);
+    const std::byte* own =
+        row_of_lane(problem, work, first_row) + std::int64_t{first_key} * options.copied_bytes;
+    const int bytes = min(options.mask_keys - first_key, kTile.keys) * options.copied_bytes;
+    const SharedAddress rows = shared_address(rows_);
+    const auto copy = [&](const std::byte* from, SharedAddress to, int offset) {
+      const int left = shift_of(from) + bytes - offset;
+      if (left > 0) copy_async_part(to + offset, from - shift_of(from) + offset, min(left, kChunk));
+    };
+    __syncwarp();
+    if (lane < kFragmentRows) {
+      shifts_[lane] = static_cast<std::uint8_t>(shift_of(own));
+      copy(own, rows + lane * kPitch, kRowBytes);
+    }
+#pragma unroll
+    for (int first = 0; first < kFragmentRows; first += kWarpSize / kLanesPerRow) {
+      const int row = first + lane / kLanesPerRow;
+      const std::byte* from = from_lane(own, row);
+#pragma unroll
+      for (int base = 0; base < kRowBytes; base += kLanesPerRow * kChunk)
+        copy(from, rows + row * kPitch, base + lane % kLanesPerRow * kChunk);
+    }
+  }
+
+  /// Makes each score `factor` times itself, masked. Scores past the mask's last key become
+  /// anything, and are hidden afterwards. The copies must have landed.
+  __device__ void apply(Fragment<kTile.keys>& scores, float factor, const Problem& problem,
+                        const Work& work, int first_row, int first_key) {
+    if (!copies(problem.scores)) {
+#pragma unroll
+      for (int first = 0; first < kTile.keys; first += kFloats) {
+        gather(problem, work, first_row, first_key + first);
+        add<float>(scores, factor, first, first + kFloats, false);
+      }
+    } else if (problem.scores.mask.dtype == DType::boolean) {
+      add<std::uint8_t>(scores, factor);
+    } else if (sizeof(Element) != 2 ||
+               __any_sync(kWholeWarp, shifts_[lane_index_here() % kFragmentRows] != 0)) {
+      add<Element>(scores, factor);
+    } else if constexpr (sizeof(Element) == 2) {
+      add_aligned(scores, factor);
+    }
+  }
+
+ private:
+  static constexpr int kChunk = 16;
+  static constexpr int kRowBytes = kTile.keys * sizeof(Element);
+  static constexpr int kLanesPerRow = kRowBytes % 128 == 0 ? 8 : kRowBytes % 64 == 0 ? 4 : 2;
+  static constexpr int kFloats = kRowBytes / sizeof(float);
+
+  /// One more chunk takes a shifted row's end, and puts eight rows in different banks.
+  static constexpr int kPitch = kRowBytes + kChunk;
+
+  /// The tile for unaligned rows also runs on GPUs that cannot copy in the background.
+  __device__ static bool copies(const ScoreOptions& options) {
+    return !kTile.support.has(Feature::unaligned) && options.copied_bytes != 0;
+  }
+
+  __device__ static int shift_of(const std::byte* row) {
+    return static_cast<int>(reinterpret_cast<std::uintptr_t>(row) % kChunk);
+  }
+
+  /// Only garbage lengths can take a visible score outside the mask.
+  __device__ static const std::byte* row_of_lane(const Problem& problem, const Work& work,
+                                                 int first_row) {
+    const auto [query, head] =
+        work.row<kTile>(problem, first_row + lane_index_here() % kFragmentRows);
+    return problem.scores.mask.at(work.sequence, head, min(query, problem.scores.mask_queries - 1));
+  }
+
+  template <class Entry>
+  __device__ static float term_of(Entry entry) {
+    if constexpr (std::is_integral_v<Entry>) return entry == 0 ? -INFINITY : 0;
+    return to_float(entry);
+  }
+
+  /// Leaves the terms of `kFloats` keys. Each dtype has its own loop, with no branch in it, so that
+  /// the loads overlap.
+  __device__ void gather(const Problem& problem, const Work& work, int first_row, int first_key) {
+    const Array& mask = problem.scores.mask;
+    const std::byte* own = row_of_lane(problem, work, first_row);
+    const int* list = work.key_list<kTile>(problem);
+    const auto read = [&]<class Entry>() {
+#pragma unroll 4
+      for (int first = 0; first < kFragmentRows * kFloats; first += kWarpSize) {
+        const unsigned n = first + lane_index_here();
+        const int key = work.key_at<kTile>(list, first_key + n % kFloats);
+        const std::byte* entry = from_lane(own, n / kFloats) +
+                                 min(max(key, 0), problem.scores.mask_keys - 1) * mask.strides[3];
+        reinterpret_cast<float*>(rows_[n / kFloats])[n % kFloats] =
+            term_of(__ldg(reinterpret_cast<const Entry*>(entry)));
+      }
+    };
+    __syncwarp();
+    if (mask.dtype == DType::boolean) {
+      read.template operator()<std::uint8_t>();
+    } else {
+      mask.with_type([&]<class Entry>() {
+        if constexpr (sizeof(Entry) > 1) read.template operator()<Entry>();
+      });
+    }
+    __syncwarp();
+  }
+
+  /// The rows hold the entries of the columns from `begin` to `end`.
+  template <class Entry>
+  __device__ void add(Fragment<kTile.keys>& scores, float factor, int begin = 0,
+                      int end = kTile.keys, bool shifted = true) const {
+    const int lane = lane_index_here();
+    const Entry* entries[2];
+    for_each_half([&](int half) {
+      const int row = lane_row(half, lane);
+      const std::byte* start = rows_[row] + (shifted ? shifts_[row] : 0);
+      entries[half] = reinterpret_cast<const Entry*>(start) + lane_column(lane);
+    });
+    scores.for_each([&](float& score, int half, int column) {
+      if (column < begin || column >= end) return;
+      const Entry entry = entries[half][column - begin];
+      if constexpr (std::is_integral_v<Entry>) {
+        score *= factor;
+        if (entry == 0) score = -INFINITY;
+      } else {
+        score = masked(score, factor, to_float(entry));
+      }
+    });
+  }
+
+  __device__ void add_aligned(Fragment<kTile.keys>& scores, float factor) const {
+    const int lane = lane_index_here();
+    const SharedAddress own = shared_address(rows_[lane % kFragmentRows] + lane / 16 * kChunk);
+#pragma unroll
+    for (int first = 0; first < kTile.keys; first += 16) {
+      std::uint32_t pairs[4];
+      load_matrices(pairs, own + first * sizeof(Element));
+#pragma unroll
+      for (int n = 0; n < 4; ++n) {
+        const int column = first + n / 2 * 8;
+        const float2 terms = unpack<Element>(pairs[n]);
+        const float2 two = scores.pair(n % 2, column);
+        scores.set(n % 2, column, {masked(two.x, factor, terms.x), masked(two.y, factor, terms.y)});
+      }
+    }
+  }
+
+  std::byte rows_[kFragmentRows][kPitch];
+  std::uint8_t shifts_[kFragmentRows];
+};
+
+/// For a tile that takes no mask.
+struct NoMaskRows {
+  __device__ void fetch(const Problem& /*problem*/, const Work& /*work*/, int /*first_row*/,
+                        KeyTile /*tile*/) {}
+};
+
+}  // namespace regard::gpu
