@@ -55,6 +55,8 @@ class Way:
     def problem(self, sequences, *extras, dtype=torch.bfloat16, **options):
         """Paged if the tile can be, in blocks that the copy engine loads."""
         options = {"layout": "paged" if self.packed else "ragged", "scale": 1 / 8} | options
+        if self.name.startswith("fp8") and not {"e4m3", "e5m2"} & set(extras):
+            options["kv_dtype"] = torch.float8_e4m3fn
         if self.name.startswith("masked") and "mask" not in options:
             options["mask"] = sequences.k.new_ones(max(sequences.k_lens), dtype=torch.bool)
         return paged(sequences, *extras, dtype=self.dtype or dtype, **options)

@@ -6,7 +6,7 @@ if(REGARD_WITH_CUDA AND REGARD_HOPPER)
   # A spill makes ptxas serialise every wgmma, which costs half as much again.
   regard_add_kernels(regard_hopper
     ARCHITECTURES 90a-real
-    SOURCES bfloat16.cu float16.cu launch.cu stager.cu tensor_map.cu
+    SOURCES bfloat16.cu direct.cu float16.cu launch.cu stager.cu tensor_map.cu
     OPTIONS -Xptxas=--warn-on-spills
   )
 endif()

@@ -16,8 +16,13 @@ gpu::Fit fit(const gpu::Variant& variant, const Request& request, const DeviceIn
   const TileShape& shape = kShapes.at(variant.kernel);
   if (shape.halved() && shape.latent() != config.use_mla) return gpu::Fit::no;
   if (shape.masks && !config.has_mask && !config.has_block_mask) return gpu::Fit::no;
+  if (shape.direct()) {
+    const bool whole_chunks = config.head_size % 16 == 0 && config.value_size % 16 == 0;
+    const bool e4m3 = config.kv_cache_dtype == DType::float8_e4m3 && whole_chunks;
+    return shape.cache_bytes != 1 || e4m3 ? gpu::Fit::yes : gpu::Fit::no;
+  }
   if (variant.paired && config.batch_invariant) return gpu::Fit::no;
-  if (!is_fp8(config.kv_cache_dtype) && box_keys(config, shape.keys) != 0) return gpu::Fit::yes;
+  if (!is_fp8(config.kv_cache_dtype) && box_keys(config, shape) != 0) return gpu::Fit::yes;
   // Only the copy engine loads for two blocks, or for two KV heads.
   return variant.paired || shape.kv_heads > 1 ? gpu::Fit::no : gpu::Fit::with_slow_loads;
 }
@@ -41,9 +46,11 @@ gpu::Menu make_menu() {
 #endif
   for (std::size_t index = 0; index < kShapes.size(); ++index) {
     const TileShape& shape = kShapes.at(index);
-    constexpr std::array kKinds{"plain", "packed", "wide", "latent"};
-    const std::string kind =
-        concat(shape.masks ? "masked-" : "", kKinds.at(static_cast<std::size_t>(shape.kind)));
+    constexpr std::array kKinds{"plain", "packed", "direct", "wide", "latent"};
+    const std::string kind = concat(shape.masks              ? "masked-"
+                                    : shape.cache_bytes == 1 ? "fp8-"
+                                                             : "",
+                                    kKinds.at(static_cast<std::size_t>(shape.kind)));
     gpu::Tile tile = shape.tile();
     all.add(kind, "", index, tile);
     if (tile.can_pair) all.add(kind, "-paired", index, tile, true);
@@ -62,13 +69,13 @@ const gpu::Menu& menu() {
 }
 
 /// If paged, a power of two that divides both a block and a tile.
-int box_keys(const Config& config, int tile_keys) {
+int box_keys(const Config& config, const TileShape& shape) {
   constexpr int kSmallest = 16;
-  if (config.use_sparse) return 0;
-  if (!config.block_size) return tile_keys;
+  if (config.use_sparse || shape.direct()) return 0;
+  if (!config.block_size) return shape.keys;
   // A window's tiles begin on a box, so a large box wastes keys.
   const int largest = config.has_window ? 16 : 128;
-  const int keys = std::gcd(std::gcd(*config.block_size, tile_keys), largest);
+  const int keys = std::gcd(std::gcd(*config.block_size, shape.keys), largest);
   return keys < kSmallest ? 0 : keys;
 }
 

@@ -7,6 +7,7 @@
 
 #include "backends/hopper/products.cuh"
 #include "backends/hopper/queries.cuh"
+#include "backends/hopper/widener.cuh"
 #include "gpu/attention/finish.cuh"
 #include "gpu/attention/scores.cuh"
 #include "gpu/attention/softmax.cuh"
@@ -22,6 +23,7 @@ class HalvedLoop {
       : params_(params),
         shared_(shared),
         queries_(params, shared, warp),
+        warp_(warp),
         leads_(warp < 4),
         first_row_(queries_.first_row(warp % 4)) {}
 
@@ -33,6 +35,7 @@ class HalvedLoop {
       const int key_tiles = warp_uniform(work.key_tiles);
       if (key_tiles == 0) break;
       const bool has_rows = warp_uniform(work.rows) > first_row_;
+      if (kShape.latent() && params_.fp8) share_ = share_of<kShape>(params_, work, warp_);
       if (leads_) {
         lead(work, key_tiles, has_rows);
         queries_.release(item);
@@ -62,7 +65,7 @@ class HalvedLoop {
 #pragma unroll 1
     for (int tile = 0; tile < key_tiles; ++tile, first_key += kShape.keys) {
       typename Softmax::Scores scores;
-      shared_.wait_for_keys(params_, step_);
+      wait_for_keys();
       start_scores<Element, kShape>(scores, shared_address(&shared_.queries), 0, keys());
       barrier_sync(kTaken, kBoth);
       wgmma_wait<0>();
@@ -86,7 +89,7 @@ class HalvedLoop {
     const float scale_log2 = params_.scores.scaling_of<kFinishingSupport>(work.kv_head).last_log2;
 #pragma unroll 1
     for (int tile = 0; tile < key_tiles; ++tile) {
-      if constexpr (kShape.latent()) shared_.wait_for_keys(params_, step_);
+      if constexpr (kShape.latent()) wait_for_keys();
       barrier_sync(kGiven, kBoth);
       if (has_rows) {
         for_each_handed([](uint4 handed, std::uint32_t* own) {
@@ -98,6 +101,12 @@ class HalvedLoop {
       barrier_arrive(kTaken, kBoth);
       mix(kLeadersBytes, tile != 0);
     }
+  }
+
+  __device__ void wait_for_keys() {
+    if (kShape.latent() && params_.fp8)
+      widen_keys<Element>(params_, shared_, step_, share_, Shared::kConsumerWarps);
+    shared_.wait_for_keys(params_, step_);
   }
 
   /// The weights in shared memory and in registers, four pairs at a time.
@@ -129,6 +138,8 @@ class HalvedLoop {
   const Params& params_;
   Shared& shared_;
   PackedQueries<kShape> queries_;  // Only the leaders fetch them.
+  int warp_;
+  int share_ = 0;  // Of the widening.
   bool leads_;
   int first_row_;
   std::uint32_t step_ = 0;  // Key tiles finished.

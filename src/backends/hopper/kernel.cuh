@@ -4,14 +4,14 @@
 #include <algorithm>
 
 #include "backends/hopper/halved_loop.cuh"
+#include "backends/hopper/kernels.hpp"
+#include "backends/hopper/loader.cuh"
 #include "backends/hopper/packed_loop.cuh"
 #include "backends/hopper/plain_loop.cuh"
 #include "backends/hopper/producer.cuh"
 #include "backends/hopper/scheduler.cuh"
 #include "backends/hopper/warming.cuh"
 #include "gpu/attention/padding.cuh"
-#include "gpu/host/runtime.hpp"
-#include "gpu/schedule/joining.cuh"
 
 namespace regard::hopper {
 
@@ -54,15 +54,6 @@ __device__ void prefetch_maps(const Params& params) {
   }
 }
 
-/// A short step waits for its block table before it can ask for its first key.
-__device__ inline void prefetch_table(const Params& params) {
-  if (params.table_lines == 0) return;
-  const unsigned line = threadIdx.x * gridDim.x + blockIdx.x;
-  const unsigned sequence = line / params.table_lines;
-  if (sequence < params.batch.size)
-    prefetch_to_l2(params.pages.table.at(sequence) + line % params.table_lines * kTableLineBytes);
-}
-
 /// `warp` counts within the producer's warpgroup.
 template <class Element, TileShape kShape>
 __device__ __forceinline__ void produce(const Params& params, SharedStorage<kShape>& shared,
@@ -73,7 +64,7 @@ __device__ __forceinline__ void produce(const Params& params, SharedStorage<kSha
     Scheduler<kShape>(params, shared).run();
   } else if (warp <= params.loaders) {
     Loader<kShape>(params, shared, warp - 1).run();
-  } else if (params.fp8) {
+  } else if (params.fp8 && !kShape.latent()) {
     run_widener<Element, kShape>(params, shared, warp - 2);
   }
 }
@@ -87,10 +78,7 @@ __device__ __forceinline__ void consume(const Params& params, SharedStorage<kSha
     HalvedLoop<Element, kShape>(params, shared, warp).run();
   } else {
     run_packed_loop<Element, kShape>(params, shared, warp);
-    if (!kShape.thin() || !shared.joins) return;
-    barrier_sync(kBlockDone, kWarpgroupSize + kWarpSize);  // The scheduler now settles its tickets.
-    join_batch(params, warp * gridDim.x + blockIdx.x, gridDim.x * (kWarpgroupSize / kWarpSize),
-               [&] { shared.grid_done.wait_full(0); });
+    if constexpr (kShape.thin()) join_own_results(params, shared, warp);
   }
 }
 
@@ -140,12 +128,14 @@ __global__ void __maxnreg__(registers_at_launch(kShapes[kIndex]))
 template <class Element, std::size_t kIndex>
 Kernel make_kernel() {
   constexpr TileShape kShape = kShapes[kIndex];
-  constexpr int kSharedBytesPerSm = 228 * 1024;
-  constexpr int kReservedPerBlock = 1024;
-  constexpr int kBytes = sizeof(SharedStorage<kShape>);
-  static_assert(kShape.blocks_per_sm * (kBytes + kReservedPerBlock) <= kSharedBytesPerSm);
-  return {reinterpret_cast<const void*>(attention_kernel<Element, kIndex>), block_threads(kShape),
-          kBytes};
+  if constexpr (kShape.direct()) {
+    return {};
+  } else {
+    constexpr int kBytes = sizeof(SharedStorage<kShape>);
+    static_assert(fits_shared_memory(kShape, kBytes));
+    return {reinterpret_cast<const void*>(attention_kernel<Element, kIndex>), block_threads(kShape),
+            kBytes};
+  }
 }
 
 /// Each dtype instantiates this in a file of its own, to build in parallel.

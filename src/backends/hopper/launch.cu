@@ -3,6 +3,7 @@
 #include <array>
 
 #include "backends/hopper/backend.hpp"
+#include "backends/hopper/kernels.hpp"
 #include "backends/hopper/params.cuh"
 #include "backends/hopper/stager.cuh"
 #include "backends/hopper/tiles.hpp"
@@ -11,10 +12,6 @@
 #include "gpu/tile/fragment.cuh"
 
 namespace regard::hopper {
-
-/// Defined in kernel.cuh.
-template <class Element>
-Kernel listed_kernel(std::size_t index);
 
 namespace {
 
@@ -66,7 +63,7 @@ int table_lines(const Batch& batch) {
   if (!table || table.strides[1] != 1) return 0;
   const std::int64_t lines =
       (table.shape[1] * size_of(table.dtype) + kTableLineBytes - 1) / kTableLineBytes;
-  return lines * batch.size <= kMostLines ? static_cast<int>(lines) : 0;
+  return static_cast<int>(std::min(lines, kMostLines / std::max<std::int64_t>(batch.size, 1)));
 }
 
 /// Of the three warps after the scheduler. With an fp8 cache, two of them widen it instead.
@@ -102,11 +99,18 @@ Warming plan_warming(const Batch& batch, const Params& params, TileShape shape, 
 }
 
 Passes::Grid load(const Request& request, const DeviceInfo& device, const Variant& variant) {
-  const Kernel kernel = request.config.dtype == DType::float16
+  const Config& config = request.config;
+  const TileShape& shape = kShapes.at(variant.kernel);
+  const Kernel kernel = shape.direct() ? listed_direct_kernel(config.dtype, variant.kernel)
+                        : config.dtype == DType::float16
                             ? listed_kernel<__half>(variant.kernel)
                             : listed_kernel<__nv_bfloat16>(variant.kernel);
   load_kernel(kernel);
-  return {.kernel = kernel, .resident = device.cores * variant.tile.blocks_per_sm, .overlap = true};
+  return {.kernel = kernel,
+          .resident = device.cores * variant.tile.blocks_per_sm,
+          .overlap = true,
+          // A box must not straddle blocks.
+          .key_alignment = config.block_size ? std::max(box_keys(config, shape), 1) : 1};
 }
 
 class HopperPlan final : public Plan {
@@ -120,12 +124,8 @@ class HopperPlan final : public Plan {
         strides_(row_strides(request.tensors)) {
     params_.anchor = find_anchor();
     params_.fp8 = is_fp8(request.config.kv_cache_dtype);
-    params_.box_keys = box_keys(request.config, shape_.keys);
-    if (params_.box_keys != 0) {
-      params_.boxes = shape_.stored_keys() / params_.box_keys;
-      // A box must not straddle blocks.
-      if (request.config.block_size) params_.key_alignment = params_.box_keys;
-    }
+    params_.box_keys = box_keys(request.config, shape_);
+    if (params_.box_keys != 0) params_.boxes = shape_.stored_keys() / params_.box_keys;
     params_.loaders = loaders(params_, shape_);
     params_.table_lines = table_lines(request.batch);
     params_.maps = make_maps(params_, strides_, shape_, stager_);
@@ -155,7 +155,7 @@ class HopperPlan final : public Plan {
                       passes_.workspace_bytes(schedule() != nullptr),
                   params, static_cast<cudaStream_t>(execution.stream));
     // A prepared block knows its first keys at once, and an early fetch only competes with them.
-    if ((shape_.thin() || shape_.halved()) && schedule() == nullptr) {
+    if ((shape_.thin() || shape_.halved()) && !shape_.direct() && schedule() == nullptr) {
       params.warming =
           plan_warming(request().batch, params, shape_, params.blocks * shape_.warpgroups * 4);
     }

@@ -223,11 +223,6 @@ class StagedKeys {
   int left_;
 };
 
-/// With this many key tiles of an item left to load, the scheduler draws the next: late enough
-/// that it goes to a block about to be free, early enough not to be awaited.
-template <TileShape kShape>
-inline constexpr int kDrawAhead = kShape.rows() <= kRowsPerWarpgroup ? 2 : 3;
-
 template <TileShape kShape>
 class Loader {
  public:

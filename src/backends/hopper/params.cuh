@@ -72,7 +72,7 @@ struct Params : Job {
   int loaders;      // Warps that load a packed tile's keys.
   int box_keys;     // In one box of the copy engine; 0 if keys are gathered one by one.
   int boxes;        // In one panel of a tile, over all its KV heads.
-  int table_lines;  // In a row of the block table; 0 if it is not worth prefetching.
+  int table_lines;  // That are prefetched, from the start of each row of the block table.
   Warming warming;
   Staging staging;
   Maps maps;
@@ -89,8 +89,13 @@ __device__ bool is_staged(const Params& params, const Work& work) {
   return kTileOf<kShape>.stages_keys && params.staging.origin_of(work) != Staging::kNowhere;
 }
 
+/// With this many key tiles of an item left, the scheduler draws the next: late enough that it goes
+/// to a block about to be free, early enough not to be awaited.
+template <TileShape kShape>
+inline constexpr int kDrawAhead = kShape.rows() <= kRowsPerWarpgroup ? 2 : 3;
+
 /// Named barriers, after those with which warpgroups take turns.
-enum Barrier : std::uint8_t { kQueriesLanded = 5, kBlockDone };
+enum Barrier : std::uint8_t { kWarpgroupMeets = 5, kBlockDone };
 
 /// Where a box starts in its map, given the address that row 0 of the map is to have: see
 /// tensor_map.hpp.

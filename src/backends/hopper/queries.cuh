@@ -66,7 +66,7 @@ class PackedQueries {
     copy_async_wait_all();
     fence_async_proxy();
     if constexpr (kShape.stored_rows() == kRowsPerWarpgroup) {
-      barrier_sync(kQueriesLanded, kWarpgroupSize);
+      barrier_sync(kWarpgroupMeets, kWarpgroupSize);
     } else {
       __syncwarp();  // Taking its turn holds the warpgroup together.
     }

@@ -2,10 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
-#include "backends/hopper/loader.cuh"
 #include "backends/hopper/storage.cuh"
 #include "gpu/arch/wgmma.cuh"
+#include "gpu/schedule/joining.cuh"
 #include "gpu/schedule/planners.cuh"
 
 namespace regard::hopper {
@@ -13,7 +14,7 @@ namespace regard::hopper {
 template <TileShape kShape>
 class Scheduler {
  public:
-  using Shared = PackedStorage<kShape>;
+  using Shared = SharedStorage<kShape>;
 
   __device__ Scheduler(const Params& params, Shared& shared) : params_(params), shared_(shared) {}
 
@@ -29,7 +30,9 @@ class Scheduler {
 
  private:
   using Planner = BatchPlanner<kTileOf<kShape>>;
-  using Prepared = PreparedPlanner<kTileOf<kShape>>;
+  static constexpr bool kResolved = kTileOf<kShape>.resolved;
+  using Prepared = std::conditional_t<kResolved, ResolvedPlanner<kTileOf<kShape>>,
+                                      PreparedPlanner<kTileOf<kShape>>>;
 
   __device__ auto read_batch() {
     params_.batch.warm(0, shared_address(&shared_.discarded));
@@ -90,7 +93,7 @@ class Scheduler {
   __device__ unsigned serve(AnyPlanner& planner, TicketQueue& tickets) {
     unsigned drawn = 1;
     for (; const auto item = planner.find(params_, tickets.ticket()); ++drawn) {
-      if (item.cut.splits == 0) {
+      if (item.idle()) {
         tickets.draw();
         continue;
       }
@@ -149,5 +152,14 @@ class Scheduler {
   Shared& shared_;
   std::uint32_t item_ = 0;  // Items sent.
 };
+
+/// Called by each consumer warp of a thin tile, once the work has ended.
+template <class Shared>
+__device__ void join_own_results(const Params& params, Shared& shared, int warp) {
+  if (!shared.joins) return;
+  barrier_sync(kBlockDone, kWarpgroupSize + kWarpSize);  // The scheduler now settles its tickets.
+  join_batch(params, warp * gridDim.x + blockIdx.x, gridDim.x * (kWarpgroupSize / kWarpSize),
+             [&] { shared.grid_done.wait_full(0); });
+}
 
 }  // namespace regard::hopper

@@ -129,7 +129,7 @@ struct PackedStorage : TileSizes<kShape> {
     key_pipe.init(kShape.kind == Kind::wide ? consumers / 2 : consumers, producers);
     if constexpr (!kShape.latent()) value_pipe.init(consumers, producers);
     if (params.fp8) {
-      widened_keys.init(1, kWideningWarps);
+      widened_keys.init(1, kShape.latent() ? Sizes::kConsumerWarps : kWideningWarps);
       widened_values.init(1, kShape.thin() ? Sizes::kConsumerWarps : kWideningWarps);
     }
   }
@@ -157,7 +157,44 @@ struct PackedStorage : TileSizes<kShape> {
 };
 
 template <TileShape kShape>
-using SharedStorage =
-    std::conditional_t<kShape.plain(), PlainStorage<kShape>, PackedStorage<kShape>>;
+struct DirectStorage {
+  static constexpr int kConsumerWarps = TileSizes<kShape>::kConsumerWarps;
+  static constexpr int kWorkSlots = 2;
+  static constexpr int kRowBytes = 2 * kShape.head_size * kShape.cache_bytes;
+
+  /// Of each warp's 16 rows. The padding puts neighbouring rows in different banks.
+  struct Results {
+    float out[kRowsPerWarpgroup][kShape.value_size + 8];
+    RowSum sums[kRowsPerWarpgroup];
+  };
+
+  union {
+    std::byte stages[kShape.stages][kShape.keys][kRowBytes];
+    Results results;
+  };
+  // These are as in `PackedStorage`.
+  Work work[kWorkSlots][1];
+  Pipeline<kWorkSlots> work_pipe;
+  Pipeline<1> demand;
+  Pipeline<1> grid_done;
+  std::uint32_t discarded;
+  bool joins;
+
+  __device__ void init() {
+    work_pipe.init(kConsumerWarps);
+    demand.init(1);
+    grid_done.init(1);
+  }
+
+  __device__ const Work& wait_for_work(std::uint32_t item) {
+    work_pipe.wait_full(item);
+    return work[item % kWorkSlots][0];
+  }
+};
+
+template <TileShape kShape>
+using SharedStorage = std::conditional_t<
+    kShape.plain(), PlainStorage<kShape>,
+    std::conditional_t<kShape.direct(), DirectStorage<kShape>, PackedStorage<kShape>>>;
 
 }  // namespace regard::hopper

@@ -21,7 +21,8 @@ inline constexpr int kWideBytes = kWideChannels * kElementBytes;
 enum class Kind : std::uint8_t {
   plain,   // Rows are consecutive queries of one head, and keys are consecutive tokens.
   packed,  // Rows are the heads of a group, query after query. Takes any keys and options.
-  wide,    // Likewise, but two warpgroups share the channels of the same rows.
+  direct,  // Likewise, in far fewer instructions, without the copy engine or `wgmma`.
+  wide,    // As packed, but two warpgroups share the channels of the same rows.
   latent,  // As wide, and the values lie in the keys.
 };
 
@@ -37,21 +38,25 @@ struct TileShape {
   int value_size = head_size;
   int kv_heads = 1;    // Side by side in each product. Each warp keeps the columns of its own.
   bool masks = false;  // It takes `mask` and `block_mask`, and has room for the rows of a mask.
+  int cache_bytes = kElementBytes;  // A direct tile takes either a 16-bit cache or one of e4m3.
 
   constexpr bool plain() const { return kind == Kind::plain; }
   constexpr bool latent() const { return kind == Kind::latent; }
+  constexpr bool direct() const { return kind == Kind::direct; }
   constexpr bool halved() const { return kind == Kind::wide || latent(); }
 
   /// For decoding: memory sets its pace, and it joins split keys itself.
-  constexpr bool thin() const { return kind == Kind::packed && warpgroups == 1; }
+  constexpr bool thin() const { return !plain() && warpgroups == 1; }
 
   constexpr gpu::Tile tile() const {
     gpu::Support support = gpu::kBasicSupport;
     if (!plain()) {
-      support = support.with({Feature::value_size, Feature::mla, Feature::sink, Feature::sparse,
-                              Feature::mm_prefix, Feature::softcap, Feature::alibi,
-                              Feature::sequence_alibi, Feature::kv_scale});
-      support.paged = support.fp8 = true;
+      support = support.with({Feature::value_size, Feature::mla, Feature::sink, Feature::mm_prefix,
+                              Feature::softcap, Feature::alibi, Feature::sequence_alibi,
+                              Feature::kv_scale});
+      if (!direct()) support = support.with({Feature::sparse});
+      support.paged = true;
+      support.fp8 = !direct() || cache_bytes == 1;
     }
     if (masks) support = support.with({Feature::mask, Feature::block_mask});
     return {.support = support,
@@ -59,14 +64,17 @@ struct TileShape {
             .value_size = value_size,
             .rows = rows(),
             .keys = keys,
-            .row_step = std::min(rows(), kRowsPerWarpgroup),
+            .row_step = direct() ? 16 : std::min(rows(), kRowsPerWarpgroup),
             .blocks_per_sm = blocks_per_sm,
             .packed = !plain(),
             .kv_heads = kv_heads,
             .can_pair = !plain() && !thin(),
             .joins = thin(),
             .scheduled = !plain(),
-            .stages_keys = !plain() && !thin()};
+            .resolved = !plain() && !masks && rows() == gpu::kResolvedTile.rows &&
+                        keys == gpu::kResolvedTile.keys,
+            .stages_keys = !plain() && !thin(),
+            .shortest_run = halved() ? 0 : 128};
   }
 
   constexpr int stored_rows() const { return (halved() ? 1 : warpgroups) * kRowsPerWarpgroup; }
@@ -102,6 +110,12 @@ constexpr TileShape packed(int head_size, int value_size, int warpgroups, int ke
                            int blocks_per_sm, int stages, int kv_heads = 1) {
   return {head_size, warpgroups,   keys,       blocks_per_sm, kWideChannels,
           stages,    Kind::packed, value_size, kv_heads};
+}
+
+constexpr TileShape direct(int head_size, int blocks_per_sm, int stages, int cache_bytes) {
+  TileShape shape{head_size, 1, 64, blocks_per_sm, kWideChannels, stages, Kind::direct};
+  shape.cache_bytes = cache_bytes;
+  return shape;
 }
 
 constexpr TileShape masked(TileShape shape) {
@@ -150,9 +164,16 @@ inline constexpr std::array kShapes{
     masked(packed(256, 256, 2, 64, 1, 2)),
     TileShape{kLargestHead, 2, 32, 1, kWideChannels, 2, Kind::wide},
     kLatentShape,
+    // head size, blocks an SM, stages, bytes of a cached element
+    direct(64, 3, 4, 2),   //
+    direct(128, 2, 3, 2),  //
+    direct(256, 1, 3, 2),  //
+    direct(64, 3, 6, 1),   //
+    direct(128, 2, 6, 1),  //
+    direct(256, 1, 6, 1),  //
 };
 
 /// The keys in one box of the copy engine; 0 if they must be gathered one by one.
-int box_keys(const Config& config, int tile_keys);
+int box_keys(const Config& config, const TileShape& shape);
 
 }  // namespace regard::hopper

@@ -2,6 +2,7 @@
 //
 // The 128 channels of a loaded row fill one row of an even panel, and become that row of the same
 // panel and of the next. The consumers of a thin tile have time to spare, and widen the values.
+// Those of a latent tile widen all of it, since its two stages leave no time for two warps to.
 #pragma once
 
 #include <cstddef>
@@ -57,6 +58,20 @@ __device__ void widen_tile(const Params& params, Ring& loaded, Ring& widened, st
 }
 
 template <class Element, TileShape kShape>
+__device__ void widen_keys(const Params& params, PackedStorage<kShape>& shared, std::uint32_t step,
+                           int warp, int warps) {
+  widen_tile<Element, kShape.keys, kShape.wide_panels()>(
+      params, shared.key_pipe, shared.widened_keys, step, shared.keys[shared.key_pipe.stage(step)],
+      warp, warps);
+}
+
+/// Staged keys are wide already, so a warp's share of them begins past their end.
+template <TileShape kShape>
+__device__ int share_of(const Params& params, const Work& work, int warp) {
+  return is_staged<kShape>(params, work) ? kShape.keys : warp;
+}
+
+template <class Element, TileShape kShape>
 __device__ void widen_values(const Params& params, PackedStorage<kShape>& shared,
                              std::uint32_t step, int warp, int warps) {
   widen_tile<Element, kShape.keys, kShape.value_panels()>(
@@ -71,13 +86,10 @@ __device__ void run_widener(const Params& params, PackedStorage<kShape>& shared,
     const Work& work = shared.wait_for_work(item);
     const int key_tiles = warp_uniform(work.key_tiles);
     if (key_tiles == 0) return;
-    // Staged keys are wide already, so the warp's share begins past their end.
-    const int share = is_staged<kShape>(params, work) ? kShape.keys : warp;
+    const int share = share_of<kShape>(params, work, warp);
 #pragma unroll 1
     for (int tile = 0; tile < key_tiles; ++tile, ++step) {
-      widen_tile<Element, kShape.keys, kShape.wide_panels()>(
-          params, shared.key_pipe, shared.widened_keys, step,
-          shared.keys[shared.key_pipe.stage(step)], share, kWideningWarps);
+      widen_keys<Element>(params, shared, step, share, kWideningWarps);
       if constexpr (!kShape.latent() && !kShape.thin())
         widen_values<Element>(params, shared, step, share, kWideningWarps);
     }

@@ -12,6 +12,10 @@ __device__ inline SharedAddress shared_address(const void* pointer) {
   return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
 }
 
+__device__ inline uint4 load_shared(SharedAddress address) {
+  return *static_cast<const uint4*>(__cvta_shared_to_generic(address));
+}
+
 __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

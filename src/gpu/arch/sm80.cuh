@@ -65,6 +65,15 @@ __device__ inline void copy_word_through_l1(SharedAddress to, const void* from) 
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from));
 }
 
+/// Makes one group of the copies that this thread has started since the last.
+__device__ inline void copy_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Returns once at most `kPending` groups have yet to land.
+template <int kPending>
+__device__ void copy_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 __device__ inline void copy_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 }  // namespace regard::gpu

@@ -60,10 +60,11 @@ __device__ inline int warp_max(int value) {
 }
 
 /// The sum over this lane and those before it.
-__device__ inline std::uint32_t warp_running_sum(std::uint32_t value) {
+template <class T>
+__device__ T warp_running_sum(T value) {
 #pragma unroll
   for (int step = 1; step < kWarpSize; step *= 2) {
-    const std::uint32_t before = __shfl_up_sync(kWholeWarp, value, step);
+    const T before = __shfl_up_sync(kWholeWarp, value, step);
     if (lane_index() >= step) value += before;
   }
   return value;

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "core/integers.hpp"
 #include "gpu/arch/sm80.cuh"
 #include "gpu/attention/key_tiles.cuh"
 #include "gpu/tile/fragment.cuh"
@@ -27,23 +28,37 @@ class alignas(16) MaskRows {
     const std::byte* own =
         row_of_lane(problem, work, first_row) + std::int64_t{first_key} * options.copied_bytes;
     const int bytes = min(options.mask_keys - first_key, kTile.keys) * options.copied_bytes;
+    // Equal rows are copied once, since L2 is slow to give one line to every SM many times.
+    const bool equal =
+        options.mask.strides[2] == 0 && (!kTile.packed || options.mask.strides[1] == 0);
+    const int count = equal ? 1 : min(max(work.rows - first_row, 1), kFragmentRows);
+    const int shift = static_cast<int>(reinterpret_cast<std::uintptr_t>(own) % kChunk);
+    const int room = round_up(bytes + (is_aligned(options, first_key) ? 0 : kChunk - 1), kChunk);
     const SharedAddress rows = shared_address(rows_);
-    const auto copy = [&](const std::byte* from, SharedAddress to, int offset) {
-      const int left = shift_of(from) + bytes - offset;
-      if (left > 0) copy_async_part(to + offset, from - shift_of(from) + offset, min(left, kChunk));
-    };
+    own -= shift;
     __syncwarp();
-    if (lane < kFragmentRows) {
-      shifts_[lane] = static_cast<std::uint8_t>(shift_of(own));
-      copy(own, rows + lane * kPitch, kRowBytes);
+    if (lane < kFragmentRows) starts_[lane] = min(lane, count - 1) * kPitch + shift;
+    if (__any_sync(kWholeWarp, own + room > options.mask_end)) {
+#pragma unroll 1
+      for (int row = 0; row < count; ++row) {
+        const std::byte* from = from_lane(own, row) + lane * kChunk;
+        const int left = from_lane(shift, row) + bytes - lane * kChunk;
+        if (left > 0) copy_async_part(rows + row * kPitch + lane * kChunk, from, min(left, kChunk));
+      }
+      return;
     }
+    if (lane < count && room > kRowBytes)
+      copy_async(rows + lane * kPitch + kRowBytes, own + kRowBytes, true);
 #pragma unroll
     for (int first = 0; first < kFragmentRows; first += kWarpSize / kLanesPerRow) {
       const int row = first + lane / kLanesPerRow;
-      const std::byte* from = from_lane(own, row);
+      const int offset = lane % kLanesPerRow * kChunk;
+      const std::byte* from = from_lane(own, row) + offset;
 #pragma unroll
-      for (int base = 0; base < kRowBytes; base += kLanesPerRow * kChunk)
-        copy(from, rows + row * kPitch, base + lane % kLanesPerRow * kChunk);
+      for (int base = 0; base < kRowBytes; base += kLanesPerRow * kChunk) {
+        if (row < count && base + offset < room)
+          copy_async(rows + row * kPitch + offset + base, from + base, true);
+      }
     }
   }
 
@@ -59,8 +74,7 @@ class alignas(16) MaskRows {
       }
     } else if (problem.scores.mask.dtype == DType::boolean) {
       add<std::uint8_t>(scores, factor);
-    } else if (sizeof(Element) != 2 ||
-               __any_sync(kWholeWarp, shifts_[lane_index_here() % kFragmentRows] != 0)) {
+    } else if (sizeof(Element) != 2 || !is_aligned(problem.scores, first_key)) {
       add<Element>(scores, factor);
     } else if constexpr (sizeof(Element) == 2) {
       add_aligned(scores, factor);
@@ -71,6 +85,7 @@ class alignas(16) MaskRows {
   static constexpr int kChunk = 16;
   static constexpr int kRowBytes = kTile.keys * sizeof(Element);
   static constexpr int kLanesPerRow = kRowBytes % 128 == 0 ? 8 : kRowBytes % 64 == 0 ? 4 : 2;
+  static_assert(kRowBytes < kWarpSize * kChunk);
   static constexpr int kFloats = kRowBytes / sizeof(float);
 
   /// One more chunk takes a shifted row's end, and puts eight rows in different banks.
@@ -81,8 +96,9 @@ class alignas(16) MaskRows {
     return !kTile.support.has(Feature::unaligned) && options.copied_bytes != 0;
   }
 
-  __device__ static int shift_of(const std::byte* row) {
-    return static_cast<int>(reinterpret_cast<std::uintptr_t>(row) % kChunk);
+  __device__ static bool is_aligned(const ScoreOptions& options, int first_key) {
+    return options.mask_aligned &&
+           min(first_key, options.mask_keys) * options.copied_bytes % kChunk == 0;
   }
 
   /// Only garbage lengths can take a visible score outside the mask.
@@ -130,12 +146,12 @@ class alignas(16) MaskRows {
   /// The rows hold the entries of the columns from `begin` to `end`.
   template <class Entry>
   __device__ void add(Fragment<kTile.keys>& scores, float factor, int begin = 0,
-                      int end = kTile.keys, bool shifted = true) const {
+                      int end = kTile.keys, bool copied = true) const {
     const int lane = lane_index_here();
     const Entry* entries[2];
     for_each_half([&](int half) {
       const int row = lane_row(half, lane);
-      const std::byte* start = rows_[row] + (shifted ? shifts_[row] : 0);
+      const std::byte* start = rows_[0] + (copied ? starts_[row] : row * kPitch);
       entries[half] = reinterpret_cast<const Entry*>(start) + lane_column(lane);
     });
     scores.for_each([&](float& score, int half, int column) {
@@ -152,7 +168,8 @@ class alignas(16) MaskRows {
 
   __device__ void add_aligned(Fragment<kTile.keys>& scores, float factor) const {
     const int lane = lane_index_here();
-    const SharedAddress own = shared_address(rows_[lane % kFragmentRows] + lane / 16 * kChunk);
+    const SharedAddress own =
+        shared_address(rows_) + starts_[lane % kFragmentRows] + lane / 16 * kChunk;
 #pragma unroll
     for (int first = 0; first < kTile.keys; first += 16) {
       std::uint32_t pairs[4];
@@ -168,7 +185,7 @@ class alignas(16) MaskRows {
   }
 
   std::byte rows_[kFragmentRows][kPitch];
-  std::uint8_t shifts_[kFragmentRows];
+  std::uint16_t starts_[kFragmentRows];  // Of each row's first entry.
 };
 
 /// For a tile that takes no mask.

@@ -43,7 +43,9 @@ struct ScoreOptions {
   Array mask;
   int mask_queries;
   int mask_keys;
-  int copied_bytes;  // Of an entry, if `MaskRows` can copy the mask as it is; else 0.
+  int copied_bytes;           // Of an entry, if `MaskRows` can copy the mask as it is; else 0.
+  bool mask_aligned;          // Each of its rows begins on 16 bytes.
+  const std::byte* mask_end;  // Of its last entry in memory.
 
   template <Support kSupport>
   __device__ Scaling scaling_of(int kv_head) const {

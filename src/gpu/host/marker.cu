@@ -96,15 +96,9 @@ void make_marks(const Batch& batch, const Tile& tile, const Job& job, cudaStream
     const Array& mask = marking.mask = job.scores.mask;
     marking.mask_queries = job.scores.mask_queries;
     marking.mask_keys = job.scores.mask_keys;
-    auto starts = reinterpret_cast<std::int64_t>(mask.data);
-    marking.mask_end = mask.data + mask.strides[3];
-    for (int axis = 0; axis < 4; ++axis) {
-      if (axis < 3) starts |= mask.strides[axis];
-      marking.mask_end +=
-          std::max<std::int64_t>(mask.strides[axis], 0) * (batch.mask.shape[axis] - 1);
-    }
+    marking.mask_end = job.scores.mask_end;
     marking.chunks = Divisor::of(static_cast<int>(tile.keys * mask.strides[3] / kChunk) +
-                                 (starts % kChunk != 0 ? 1 : 0));
+                                 (job.scores.mask_aligned ? 0 : 1));
     marking.hidden = hiding_bytes(mask.dtype);
     marking.clear = mask.dtype == DType::boolean ? uint2{0x01010101, 0x01010101} : uint2{};
   }

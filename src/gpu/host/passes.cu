@@ -41,16 +41,25 @@ ScoreOptions score_options(const Config& config, const Batch& batch) {
   const bool copied = batch.mask.strides[3] == 1 && !config.use_sparse &&
                       (entry == DType::boolean || entry == config.dtype);
   const auto scale = static_cast<float>(batch.scale * batch.k_scale.value);
+  const Array mask = batch.mask.elements() == 0 ? Array{} : Array::of(batch.mask);
+  auto starts = reinterpret_cast<std::int64_t>(mask.data);
+  std::int64_t extent = size_of(entry);
+  for (int axis = 0; axis < 4; ++axis) {
+    if (axis < 3) starts |= mask.strides[axis];
+    extent += std::max<std::int64_t>(mask.strides[axis], 0) * (batch.mask.shape[axis] - 1);
+  }
   return {.scaling = Scaling::of(scale, any),
           .any = any,
           .softcap = static_cast<float>(batch.softcap),
           .inverse_softcap = batch.softcap == 0 ? 0 : static_cast<float>(1 / batch.softcap),
           .k_scale = {scale, Array::of(batch.k_scale.per_head)},
           .alibi_slopes = Array::of(with_rank(batch.alibi_slopes, 2)),
-          .mask = batch.mask.elements() == 0 ? Array{} : Array::of(batch.mask),
+          .mask = mask,
           .mask_queries = covered(2),
           .mask_keys = covered(3),
-          .copied_bytes = copied ? static_cast<int>(size_of(entry)) : 0};
+          .copied_bytes = copied ? static_cast<int>(size_of(entry)) : 0,
+          .mask_aligned = starts % 16 == 0,
+          .mask_end = mask ? mask.data + extent : nullptr};
 }
 
 Job make_job(const Request& request, const Variant& variant) {
@@ -74,7 +83,7 @@ Job make_job(const Request& request, const Variant& variant) {
   job.block_mask = BlockMask::of(batch);
   job.head_parts = head_parts(config, tile);
   job.parts = job.head_parts * value_slices(config, tile);
-  job.key_alignment = 1;
+  job.each_slot = Divisor::of(job.parts);
   job.paired = variant.paired;
   job.batch_invariant = config.batch_invariant;
   job.marks = plan_marks(request, tile, job);
@@ -95,6 +104,7 @@ Passes::Passes(const Request& request, const Candidate& candidate, const Backend
                const Grid& grid)
     : candidate_(candidate), grid_(grid), job_(make_job(request, *candidate.variant)) {
   const Tile& tile = candidate.variant->tile;
+  job_.key_alignment = grid.key_alignment;
   job_.multiprocessors = grid.resident / tile.blocks_per_sm;
   unprepared_ = make_spread(request, candidate.split ? most_splits(request, tile) : 1, 0, false);
   if (follows_schedules(request, tile)) {

@@ -24,9 +24,10 @@ TicketCounter* ticket_counter(const Context& context, cudaStream_t stream);
 class Passes {
  public:
   struct Grid {
-    Kernel kernel;  // Loaded.
-    int resident;   // Blocks that the device should run at once.
-    bool overlap;   // As in `Launch`.
+    Kernel kernel;          // Loaded.
+    int resident;           // Blocks that the device should run at once.
+    bool overlap;           // As in `Launch`.
+    int key_alignment = 1;  // As in `Job`.
   };
 
   /// In the current context. Throws `Declined` for a batch beyond the kernels' 32-bit counts.

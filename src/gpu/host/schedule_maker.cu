@@ -1,6 +1,7 @@
 #include "gpu/host/schedule_maker.cuh"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 
 #include "gpu/host/bounds.hpp"
@@ -10,13 +11,20 @@
 namespace regard::gpu {
 namespace {
 
-/// What every GPU gives a block without being asked, less the kernel's static part.
-constexpr std::size_t kMostSharedBytes = 46 * 1024;
-constexpr std::size_t kWordBytes = 2 * sizeof(Crew::Count);
+constexpr std::size_t kStaticSharedBytes = 2048;
 
 Kernel preparing(std::size_t shared_bytes) {
   return {reinterpret_cast<const void*>(preparing_kernel<Crew::kThreads>), Crew::kThreads,
           static_cast<int>(shared_bytes)};
+}
+
+std::size_t most_shared_bytes() {
+  int device = 0;
+  int bytes = 0;
+  check_cuda(cudaGetDevice(&device), "cudaGetDevice");
+  check_cuda(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+             "cudaDeviceGetAttribute");
+  return bytes - kStaticSharedBytes;
 }
 
 Paces paces_of(const Config& config, const Candidate& candidate, const BackendCosts& backend,
@@ -25,8 +33,10 @@ Paces paces_of(const Config& config, const Candidate& candidate, const BackendCo
   const double loads = load_cost(config, candidate);
   const double rows = std::min<double>(
       tile.rows, static_cast<double>(job.batch.mean_queries()) * job.rows_per_token.value);
-  return {.alone = static_cast<float>(costs.alone * costs.per_key_tile + loads),
-          .full = static_cast<float>(costs.per_key_tile + loads),
+  const double busy = std::ceil(rows / tile.row_step) * tile.row_step / tile.rows;
+  const double step = costs.per_key_tile * std::lerp(costs.resting, 1, busy);
+  return {.alone = static_cast<float>(costs.alone * step + loads),
+          .full = static_cast<float>(step + loads),
           .memory = static_cast<float>(costs.per_megabyte / 1e6 * key_bytes(config) * tile.keys /
                                        job.parts),
           .joining = static_cast<float>(backend.joining),
@@ -51,9 +61,10 @@ ScheduleMaker::ScheduleMaker(const Request& request, const Candidate& candidate,
                    candidate.variant->tile,
                    paces_of(request.config, candidate, costs, job),
                    sharing_rows,
-                   nullptr,
-                   nullptr},
+                   {}},
+      most_shared_bytes_(most_shared_bytes()),
       overlap_(can_overlap(preparing(0))) {
+  load_kernel(preparing(most_shared_bytes_));
   const std::int64_t slots = most_slots(request, preparation_.tile, job, sharing_rows != 0);
   preparation_.schedule.most_slots = slots * job.parts > kMostItems ? 0 : static_cast<int>(slots);
   preparation_.schedule.most_sharers = sharing_rows / job.heads;
@@ -61,37 +72,43 @@ ScheduleMaker::ScheduleMaker(const Request& request, const Candidate& candidate,
 
 std::size_t ScheduleMaker::bytes() const {
   Preparation measured = preparation_;
-  return place(nullptr, measured, measured.words, measured.outlines);
+  return place(nullptr, measured, measured.notes).global_bytes;
 }
 
 void ScheduleMaker::make(void* memory, cudaStream_t stream) const {
   Preparation preparation = preparation_;
-  place(memory, preparation, preparation.words, preparation.outlines);
-  const std::size_t each = (preparation.words == nullptr ? kWordBytes : 0) +
-                           (preparation.outlines == nullptr ? sizeof(Outline) : 0);
-  launch_kernel(preparing(each * preparation.batch.size), preparation, {dim3(1), stream, overlap_},
+  const Room room = place(memory, preparation, preparation.notes);
+  launch_kernel(preparing(room.shared_bytes), preparation, {dim3(1), stream, overlap_},
                 "launching the kernel that makes a schedule");
 }
 
 void ScheduleMaker::lend(void* memory, Job& job) const {
-  Crew::Count* words = nullptr;
-  Outline* outlines = nullptr;
-  place(memory, job, words, outlines);
+  Notes notes{};
+  place(memory, job, notes);
 }
 
-std::size_t ScheduleMaker::place(void* memory, Job& job, unsigned long long*& words,
-                                 Outline*& outlines) const {
+ScheduleMaker::Room ScheduleMaker::place(void* memory, Job& job, Notes& notes) const {
   Workspace arrays(memory);
   job.schedule = preparation_.schedule;
   job.schedule.summary = arrays.take<Summary>(1);
   job.schedule.slots = arrays.take<Slot>(job.schedule.most_slots);
   if (job.partials.rows != 0) job.partials.cuts = arrays.take<Cut>(job.batch.size);
   job.partials.sharers = arrays.take<Sharer>(job.schedule.most_sharers);
-  const std::size_t size = job.batch.size;
-  if (size * kWordBytes > kMostSharedBytes) words = arrays.take<Crew::Count>(2 * job.batch.size);
-  if (size * (kWordBytes + sizeof(Outline)) > kMostSharedBytes)
-    outlines = arrays.take<Outline>(job.batch.size);
-  return arrays.bytes();
+  if (preparation_.tile.resolved) job.schedule.works = arrays.take<Work>(job.schedule.most_slots);
+  std::size_t wanted = 0;
+  std::size_t shared_bytes = 0;
+  const auto note = [&]<class T>(T*& array, std::int64_t count) {
+    wanted += count * sizeof(T);
+    if (wanted > most_shared_bytes_) {
+      array = arrays.take<T>(count);
+    } else {
+      shared_bytes = wanted;
+    }
+  };
+  note(notes.words, 2 * std::int64_t{job.batch.size});
+  note(notes.outlines, job.batch.size);
+  note(notes.shares, job.batch.size);
+  return {arrays.bytes(), shared_bytes};
 }
 
 }  // namespace regard::gpu

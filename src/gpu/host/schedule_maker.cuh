@@ -25,11 +25,16 @@ class ScheduleMaker {
   void lend(void* memory, Job& job) const;
 
  private:
-  /// Gives the job its arrays, and the kernel those that shared memory cannot hold, and returns
-  /// their size.
-  std::size_t place(void* memory, Job& job, unsigned long long*& words, Outline*& outlines) const;
+  struct Room {
+    std::size_t global_bytes;
+    std::size_t shared_bytes;
+  };
+
+  /// Gives the job its arrays, and the kernel those notes that shared memory cannot hold.
+  Room place(void* memory, Job& job, Notes& notes) const;
 
   Preparation preparation_;
+  std::size_t most_shared_bytes_;
   bool overlap_;
 };
 

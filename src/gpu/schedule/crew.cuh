@@ -2,8 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <cub/block/block_reduce.cuh>
-#include <cub/block/block_scan.cuh>
 
 #include "gpu/arch/warp.cuh"
 
@@ -50,7 +48,7 @@ class Crew {
 #pragma unroll 1
     for (int first = 0; first < size; first += kThreads) {
       const int index = first + thread();
-      const auto [before, all] = scan(index < size ? Count{count_of(index)} : 0);
+      const auto [before, all] = scan(index < size ? Count{count_of(index)} : 0, size - first);
       if (index < size) use(index, sum + before);
       sum += all;
       __syncthreads();
@@ -63,18 +61,39 @@ class Crew {
     return running_sums(size, count_of, [](int /*index*/, Count /*before*/) {});
   }
 
-  /// Joins `value_of(index)` over the list with `Value::operator+`, for which `Value{}` is nothing.
+  /// Joins `value_of(index)` over the list. `Value{}` is nothing, `+` joins two, and `of_warp` a
+  /// warp's.
   template <class Value, class ValueOf>
   __device__ static Value reduce(int size, ValueOf value_of) {
-    using Reduce = cub::BlockReduce<Value, kThreads>;
-    __shared__ typename Reduce::TempStorage storage;
+    __shared__ Value of_warps[kWarpSize];
     __shared__ Value all;
     Value own{};
     for_each(size, [&](int index) { own = own + value_of(index); });
-    own = Reduce(storage).Reduce(own, [](Value a, Value b) { return a + b; }, min(size, kThreads));
-    if (thread() == 0) all = own;
-    __syncthreads();
+#pragma unroll 1
+    for (int round = 0; round < 2; ++round) {
+      if (warp() * kWarpSize < (round == 0 ? size : 1)) {
+        own = own.of_warp();
+        if (lane_index() == 0) (round == 0 ? of_warps[warp()] : all) = own;
+      }
+      __syncthreads();
+      if (warp() == 0) own = lane_index() * kWarpSize < size ? of_warps[lane_index()] : Value{};
+    }
     return all;
+  }
+
+  /// Whether two of the values that are not 0 are equal. `table` has two words for each.
+  template <class ValueOf>
+  __device__ static bool any_repeats(Count* table, int size, ValueOf value_of) {
+    constexpr Count kScatter = 0x9e3779b97f4a7c15;
+    for_each(2 * size, [&](int index) { table[index] = 0; });
+    return any(size, [&](int index) {
+      const Count value = value_of(index);
+      unsigned place = __umulhi(value * kScatter >> 32U, 2 * size);
+      Count found = 0;
+      while (value != 0 && (found = atomicCAS(&table[place], 0, value)) != 0 && found != value)
+        place = place + 1 == 2 * size ? 0 : place + 1;
+      return found != 0;
+    });
   }
 
   /// Fills `keys`, which must all differ, in rising order.
@@ -86,29 +105,39 @@ class Crew {
 
  private:
   __device__ static int thread() { return static_cast<int>(threadIdx.x); }
+  __device__ static int warp() { return thread() / kWarpSize; }
 
   // The kernel runs once a step, from cold caches, so what it repeats is not inlined.
 
-  /// The sums of the counts before this thread's, and of all.
-  __device__ __noinline__ static ulonglong2 scan(Count own) {
-    using Scan = cub::BlockScan<Count, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-    __shared__ Scan::TempStorage storage;
-    ulonglong2 sums{};
-    Scan(storage).ExclusiveSum(own, sums.x, sums.y);
-    return sums;
+  /// The sums of the counts before this thread's, and of all. Only the first `size` threads have
+  /// any, or get the first sum. CUB's scan would keep every warp busy.
+  __device__ __noinline__ static ulonglong2 scan(Count own, int size) {
+    __shared__ Count of_warps[kWarpSize];
+    const bool busy = warp() * kWarpSize < size;
+    const Count through = busy ? warp_running_sum(own) : 0;
+    if (lane_index() == kWarpSize - 1) of_warps[warp()] = through;
+    __syncthreads();
+    if (warp() == 0) of_warps[lane_index()] = warp_running_sum(of_warps[lane_index()]);
+    __syncthreads();
+    return {through - own + (warp() == 0 ? 0 : of_warps[warp() - 1]), of_warps[kWarpSize - 1]};
   }
 
   /// CUB's sorts have a fixed size. Of a few keys, each counts those below it; more go through a
   /// bitonic network.
   __device__ __noinline__ static void sort_in_place(Count* keys, int size) {
-    constexpr int kFew = 384;
-    if (size <= kFew) {
-      const Count own = keys[min(thread(), size - 1)];
+    constexpr int kWays = 4;  // Threads that count for one key.
+    if (size * kWays <= kThreads && __isShared(keys)) {
+      __builtin_assume(__isShared(keys));
+      const int index = thread() / kWays;
+      const Count own = keys[min(index, size - 1)];
       int place = 0;
 #pragma unroll 8
-      for (int other = 0; other < (thread() < size ? size : 0); ++other) place += keys[other] < own;
+      for (int other = thread() % kWays; other < (index < size ? size : 0); other += kWays)
+        place += keys[other] < own;
+      place = warp_reduce<kWays>(place, [](int a, int b) { return a + b; });
       __syncthreads();
-      for_each(size, [&](int /*index*/) { keys[place] = own; });
+      if (index < size) keys[place] = own;
+      __syncthreads();
       return;
     }
 #pragma unroll 1

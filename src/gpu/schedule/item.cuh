@@ -20,7 +20,14 @@ struct Item {
   Stretch stretch;
   bool prepared = false;  // Otherwise its stretch is all of its keys.
 
+  /// Before it is told which of the slot's it is.
+  __device__ static Item of(const Slot& slot) {
+    const Cut cut = slot.cut.shared() ? Cut::shared_run() : slot.cut;
+    return {slot.sequence, 0, 0, {slot.queries, slot.keys}, cut, slot.stretch, true};
+  }
+
   __device__ explicit operator bool() const { return sequence >= 0; }
+  __device__ bool idle() const { return cut.splits == 0; }
 
   /// Becomes number `index` of its stretch's items.
   ///

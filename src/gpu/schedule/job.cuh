@@ -14,6 +14,7 @@ struct Job : Problem {
   unsigned multiprocessors;
   int head_parts;     // Items side by side over the heads.
   int parts;          // Those, times the slices of the values.
+  Divisor each_slot;  // The same, to divide by.
   int key_alignment;  // A power of two, on which key tiles should begin.
   int fixed_splits;   // If not 0, the step is so small that the host has scheduled it.
   bool paired;        // The two blocks of a cluster work on one tile of twice the rows.
@@ -32,7 +33,12 @@ struct Job : Problem {
     if (threadIdx.x != 0) return;
     prefetch_to_l2(schedule.summary);
     // The slots are fewer than the tickets, so this covers those of several waves.
-    prefetch_to_l2(schedule.slots + min(2 * blockIdx.x, schedule.most_slots - 1U));
+    const unsigned slot = min(2 * blockIdx.x, schedule.most_slots - 1U);
+    if constexpr (kTile.resolved) {
+      prefetch_to_l2(schedule.works + min(blockIdx.x, slot));
+    } else {
+      prefetch_to_l2(schedule.slots + slot);
+    }
     batch.queries.prefetch(batch.size - 1);
   }
 };

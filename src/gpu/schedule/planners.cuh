@@ -154,10 +154,9 @@ class FixedPlanner {
 };
 
 /// For a prepared plan: a ticket is one read away from its item.
-template <Tile kTile>
-class PreparedPlanner {
+class ScheduleReader {
  public:
-  __device__ explicit PreparedPlanner(const Job& job, Intake queue = kAll)
+  __device__ explicit ScheduleReader(const Job& job, Intake queue = kAll)
       : summary_(*job.schedule.summary), queue_(queue) {}
 
   __device__ bool splits_any() const { return summary_.splits_any != 0; }
@@ -165,42 +164,102 @@ class PreparedPlanner {
     return summary_.wide_slots != 0 && summary_.wide_slots != summary_.slots;
   }
 
-  __device__ Item<kTile> find(const Job& job, std::uint32_t ticket) const {
-    const std::uint32_t parts = job.parts;
-    const std::uint32_t most = job.schedule.most_slots;
-    const std::uint32_t index = ticket / parts + (queue_ == kThin ? summary_.wide_slots : 0);
-    const std::uint32_t end = queue_ == kWide ? summary_.wide_slots : summary_.slots;
-    const Slot slot = job.schedule.slots[min(index, most - 1)];
-    Item<kTile> item{slot.sequence, 0, 0, {slot.queries, slot.keys}, slot.cut, slot.stretch, true};
-    if (index >= min(end, most) || !sound(job, slot, item.spans.tiles(job))) return {};
-    if (item.cut.shared()) item.cut = Cut::shared_run();
-    item.take(job, slot.nth * parts + ticket % parts);
-    return item;
-  }
-
   /// `prepare` has written down the cuts.
   __device__ void record(const Job& /*job*/) const {}
 
- private:
-  /// Whether following it keeps every access in bounds.
-  __device__ static bool sound(const Job& job, const Slot& slot, std::uint32_t tiles) {
-    const auto below = [](std::uint32_t value, std::uint32_t end) { return value < end; };
-    const auto fits = [&](Span span, int tokens) {
+ protected:
+  struct Place {
+    std::uint32_t slot;  // Can be read, even if the ticket is past the last.
+    std::uint32_t part;
+    bool real;
+  };
+
+  __device__ Place place_of(const Job& job, std::uint32_t ticket) const {
+    const std::uint32_t most = job.schedule.most_slots;
+    const std::uint32_t nth = job.each_slot.divide(static_cast<int>(ticket));
+    const std::uint32_t index = nth + (queue_ == kThin ? summary_.wide_slots : 0);
+    const std::uint32_t end = queue_ == kWide ? summary_.wide_slots : summary_.slots;
+    return {min(index, most - 1), ticket - nth * job.parts, index < min(end, most)};
+  }
+
+  // Whether following an entry keeps every access in bounds.
+
+  __device__ static bool below(std::uint32_t value, std::uint32_t end) { return value < end; }
+
+  template <class Entry>
+  __device__ static bool has_sound_spans(const Job& job, const Entry& entry) {
+    const auto fits = [](Span span, int tokens) {
       return below(span.start, tokens + 1) && below(span.length, tokens - span.start + 1);
     };
-    return below(slot.sequence, job.batch.size) &&
-           fits(slot.queries,
-                slot.cut.shared() ? job.schedule.most_sharers : job.batch.queries.tokens) &&
-           fits(slot.keys, job.batch.keys.tokens) && (!job.pages.table || slot.keys.start == 0) &&
-           below(slot.stretch.keys.begin, kMaxTokens + 1) &&
+    return below(entry.sequence, job.batch.size) &&
+           fits(entry.queries,
+                entry.cut.shared() ? job.schedule.most_sharers : job.batch.queries.tokens) &&
+           fits(entry.keys, job.batch.keys.tokens) && (!job.pages.table || entry.keys.start == 0);
+  }
+
+ private:
+  Summary summary_;
+  Intake queue_;
+};
+
+template <Tile kTile>
+class PreparedPlanner : public ScheduleReader {
+ public:
+  using ScheduleReader::ScheduleReader;
+
+  __device__ Item<kTile> find(const Job& job, std::uint32_t ticket) const {
+    const auto [index, part, real] = place_of(job, ticket);
+    const Slot slot = job.schedule.slots[index];
+    Item<kTile> item = Item<kTile>::of(slot);
+    if (!real || !sound(job, slot, item.spans.tiles(job))) return {};
+    item.take(job, slot.nth * job.parts + part);
+    return item;
+  }
+
+ private:
+  __device__ static bool sound(const Job& job, const Slot& slot, std::uint32_t tiles) {
+    return has_sound_spans(job, slot) && below(slot.stretch.keys.begin, kMaxTokens + 1) &&
            below(slot.stretch.keys.end, kMaxTokens + 1) &&
            below(slot.stretch.splits - 1U, job.schedule.most_slots) &&
            below(slot.nth, job.schedule.most_slots) &&
            static_cast<std::uint32_t>(slot.nth) < std::uint64_t{tiles} * slot.stretch.splits;
   }
+};
 
-  Summary summary_;
-  Intake queue_;
+struct ResolvedItem {
+  Work found;
+  bool real;
+
+  __device__ explicit operator bool() const { return real; }
+  __device__ static bool idle() { return false; }
+  __device__ const Work& work(const Job& /*job*/) const { return found; }
+};
+
+template <Tile kTile>
+class ResolvedPlanner : public ScheduleReader {
+ public:
+  using ScheduleReader::ScheduleReader;
+
+  __device__ ResolvedItem find(const Job& job, std::uint32_t ticket) const {
+    static_assert(kTile.kv_heads == 1 && !kTile.slices_values);
+    const auto [index, part, real] = place_of(job, ticket);
+    Work work = job.schedule.works[index];
+    work.kv_head = static_cast<int>(part);
+    work.head = work.kv_head * job.group;
+    if (work.cut.shared()) work.cut = Cut::shared_run();
+    return {work, real && sound(job, work)};
+  }
+
+ private:
+  __device__ static bool sound(const Job& job, const Work& work) {
+    const std::uint32_t rows = work.queries.length * job.group;
+    const std::uint32_t keys = work.keys.length;
+    return has_sound_spans(job, work) && below(work.rows - 1U, Team<kTile>(job).rows()) &&
+           below(work.first_row, rows) && below(work.rows, rows - work.first_row + 1) &&
+           below(work.first_key, kMaxTokens + 2 * kTile.keys) &&
+           below(work.run.begin, kMaxTokens + 2 * kTile.keys) && below(work.run.end, keys + 1) &&
+           below(work.key_tiles - 1U, keys / kTile.keys + 2);
+  }
 };
 
 /// Calls `serve(intake, tickets)` for each queue that a team takes part in. In a `mixed` batch,

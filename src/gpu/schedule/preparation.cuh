@@ -15,6 +15,10 @@ struct Share {
   int place;     // Of its own first query among the `Sharer`s.
 };
 
+struct Shares {
+  Share levels[kShareLevels];
+};
+
 struct Outline {
   Span queries;
   Span keys;
@@ -22,7 +26,6 @@ struct Outline {
   int last_run;           // In key tiles.
   unsigned shared_slots;  // Their number, and at last the first of them.
   unsigned own_slots;
-  Share shares[kShareLevels];
   // Columns of its row of the block table:
   int begin;   // the first that it could still share,
   int probe;   // the one by which it looks for others,
@@ -39,13 +42,18 @@ struct Paces {
   float item;  // To start one, and leave its partial results.
 };
 
+/// The kernel's arrays, with an entry for each sequence.
+struct Notes {
+  unsigned long long* words;  // Two.
+  Outline* outlines;
+  Shares* shares;
+};
+
 struct Preparation : Job {
   Tile tile;
   Paces paces;
   int sharing_rows;  // Of the partial results, that sharing may take; 0 if nothing is shared.
-  // Each is null if the block's shared memory holds it, in this order.
-  unsigned long long* words;  // Two for each sequence.
-  Outline* outlines;
+  Notes notes;       // Those that are null lie in shared memory, in their order.
 
   __device__ int team_rows() const { return tile.rows << (paired ? 1 : 0); }
 };

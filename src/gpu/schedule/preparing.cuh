@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "gpu/schedule/item.cuh"
 #include "gpu/schedule/sharing.cuh"
-#include "gpu/schedule/splitting.cuh"
 
 namespace regard::gpu {
 
@@ -15,14 +15,18 @@ class Preparer {
  public:
   using Count = Crew::Count;
 
-  __device__ Preparer(const Preparation& job, Count* words, Outline* outlines)
-      : job_(job), size_(job.batch.size), order_(words), outlines_(outlines) {}
+  __device__ Preparer(const Preparation& job, const Notes& notes)
+      : job_(job),
+        size_(job.batch.size),
+        notes_(notes),
+        order_(notes.words),
+        outlines_(notes.outlines) {}
 
   __device__ void run() {
     Crew::for_each(size_, [this](int sequence) {
       outlines_[sequence] = {job_.batch.queries.span(sequence), job_.batch.keys.span(sequence)};
     });
-    shares_ = job_.sharing_rows != 0 && SharedRuns(job_, outlines_, order_, order_ + size_).find();
+    shares_ = job_.sharing_rows != 0 && SharedRuns(job_, notes_).find();
     // Each round cuts all keys one way, and the last one's cuts stand.
     enum Round : std::uint8_t { kWhole, kEven, kChosen, kLastTry = kChosen + 3 };
     splits_ = job_.partials.rows != 0 && job_.batch_invariant;
@@ -44,7 +48,7 @@ class Preparer {
         splits_ = shares_ || splitting_pays(whole, load);
         if (splits_ ? runs_.uneven : load.partial_rows != 0) continue;
       }
-      if (load.partial_rows <= static_cast<Count>(job_.partials.rows) || !splits_) break;
+      if (static_cast<int>(load.partial_rows) <= job_.partials.rows || !splits_) break;
       runs_.share *= 2;
       splits_ = round + 1 < kLastTry;  // Shared runs alone always have room.
     }
@@ -94,7 +98,7 @@ class Preparer {
     int first_split = 0;
 #pragma unroll 1
     for (int nth = shares_ ? 0 : kShareLevels + 1; nth < kShareLevels + 2; ++nth) {
-      const Share* share = nth < kShareLevels ? &own.shares[nth] : nullptr;
+      const Share* share = nth < kShareLevels ? &notes_.shares[sequence].levels[nth] : nullptr;
       KeyRange limits{shared.end, kMaxTokens};
       if (share != nullptr) {
         if (share->sharers.length == 0) continue;
@@ -113,14 +117,22 @@ class Preparer {
 
   /// What some sequences ask of the grid.
   struct Load {
-    Count slots;
-    Count key_tiles;  // Of one part.
-    Count partial_rows;
+    static constexpr unsigned kTooManyRows = (1 << 26) + 1;
+
+    float slots;
+    float key_tiles;  // Of one part.
+    unsigned partial_rows;
     int longest;
 
     __device__ Load operator+(const Load& other) const {
-      return {slots + other.slots, key_tiles + other.key_tiles, partial_rows + other.partial_rows,
-              max(longest, other.longest)};
+      return {slots + other.slots, key_tiles + other.key_tiles,
+              min(partial_rows + other.partial_rows, kTooManyRows), max(longest, other.longest)};
+    }
+
+    __device__ Load of_warp() const {
+      const auto sum = [](float a, float b) { return a + b; };
+      return {warp_reduce(slots, sum), warp_reduce(key_tiles, sum),
+              min(warp_sum(partial_rows), kTooManyRows), warp_max(longest)};
     }
   };
 
@@ -134,29 +146,27 @@ class Preparer {
     Outline& own = outlines_[sequence];
     Load load{};
     Count shared_slots = 0;
+    Count own_slots = 0;
     int splits = 0;
     int last_run = 0;
     for_each_piece(sequence, [&](const Piece& each) {
       last_run = each.run();
-      load = load + Load{each.slots(), each.slots() * last_run, 0, last_run};
-      if (each.share != nullptr) shared_slots = load.slots;
+      const auto count = static_cast<float>(each.slots());
+      load = load + Load{count, count * last_run, 0, last_run};
+      (each.share != nullptr ? shared_slots : own_slots) += each.slots();
       splits += each.stretch.splits;
     });
     own.cut.splits = splits;
     own.last_run = last_run;
     own.shared_slots = within(shared_slots);
-    own.own_slots = within(load.slots - shared_slots);
-    load.partial_rows = partial_rows(own);
+    own.own_slots = within(own_slots);
+    load.partial_rows = min(partial_rows(own), Count{Load::kTooManyRows});
     return load;
   }
 
   __device__ unsigned teams() const { return job_.blocks >> (job_.paired ? 1 : 0); }
-  __device__ float items(const Load& load) const {
-    return static_cast<float>(load.slots) * job_.parts;
-  }
-  __device__ float key_tiles(const Load& load) const {
-    return static_cast<float>(load.key_tiles) * job_.parts;
-  }
+  __device__ float items(const Load& load) const { return load.slots * job_.parts; }
+  __device__ float key_tiles(const Load& load) const { return load.key_tiles * job_.parts; }
 
   __device__ bool splitting_pays(const Load& whole, const Load& split) const {
     constexpr float kMargin = 1.25F;  // For the estimate's doubt.
@@ -207,7 +217,7 @@ class Preparer {
       return static_cast<int>(order_[place] % kMostPreparedSequences);
     };
     Summary& summary = *job_.schedule.summary;
-    Crew::running_sums(
+    const Count own_slots = Crew::running_sums(
         size_, [&](int place) { return outlines_[sequence_at(place)].own_slots; },
         [&](int place, Count before) {
           const int sequence = sequence_at(place);
@@ -223,6 +233,17 @@ class Preparer {
           summary.splits_any = load.partial_rows != 0;
           if (!thin(sequence)) summary.wide_slots = within(next[1]);
         });
+    if (job_.tile.resolved)
+      Crew::for_each(within(shared_slots + own_slots), [this](int index) { resolve(index); });
+  }
+
+  __device__ void resolve(int index) const {
+    const Slot slot = job_.schedule.slots[index];
+    auto item = Item<kResolvedTile>::of(slot);
+    item.take(job_, slot.nth * job_.parts);
+    Work work = item.work(job_);
+    work.run.end = max(work.run.end, 0);
+    job_.schedule.works[index] = work;
   }
 
   /// Only garbage lengths make more slots than there is room for.
@@ -252,6 +273,7 @@ class Preparer {
 
   const Preparation& job_;
   int size_;
+  Notes notes_;
   Count* order_;
   Outline* outlines_;
   RunLengths runs_{};
@@ -265,10 +287,12 @@ __global__ void __launch_bounds__(kThreads)
   extern __shared__ __align__(16) Crew::Count shared_words[];
   admit_later_grids();
   wait_for_earlier_grids();
-  Preparer(job, job.words != nullptr ? job.words : shared_words,
-           job.outlines != nullptr ? job.outlines
-                                   : reinterpret_cast<Outline*>(shared_words + 2 * job.batch.size))
-      .run();
+  Notes notes = job.notes;
+  auto* outlines = reinterpret_cast<Outline*>(shared_words + 2 * job.batch.size);
+  if (notes.words == nullptr) notes.words = shared_words;
+  if (notes.outlines == nullptr) notes.outlines = outlines;
+  if (notes.shares == nullptr) notes.shares = reinterpret_cast<Shares*>(outlines + job.batch.size);
+  Preparer(job, notes).run();
 }
 
 }  // namespace regard::gpu

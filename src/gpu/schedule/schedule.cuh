@@ -1,8 +1,7 @@
 // A step's schedule, as `prepare` leaves it in the plan's memory for every layer to read.
 #pragma once
 
-#include "gpu/attention/mask.cuh"
-#include "gpu/attention/partials.cuh"
+#include "gpu/attention/work.cuh"
 
 namespace regard::gpu {
 
@@ -35,6 +34,7 @@ struct alignas(16) Summary {
 struct Schedule {
   Summary* summary;  // Null if the plan is not prepared.
   Slot* slots;
+  Work* works;  // For a resolved tile: that of each slot's first part.
   int most_slots;
   int most_sharers;
 };

@@ -16,21 +16,22 @@ class SharedRuns {
  public:
   using Count = Crew::Count;
 
-  /// `order` and `best` have a word for each sequence.
-  __device__ SharedRuns(const Preparation& job, Outline* outlines, Count* order, Count* best)
+  __device__ SharedRuns(const Preparation& job, const Notes& notes)
       : job_(job),
-        outlines_(outlines),
-        order_(order),
-        best_(best),
+        outlines_(notes.outlines),
+        shares_(notes.shares),
+        order_(notes.words),
+        best_(notes.words + job.batch.size),
         size_(job.batch.size),
         block_size_(job.pages.block_size.value),
         shortest_(ceil_div(kShortestShare, block_size_)) {}
 
-  /// Fills in the outlines' `shares`, and returns whether there are any.
+  /// Returns whether there are any, and only then has filled in the notes' `shares`.
   __device__ bool find() {
     Crew::for_each(size_, [this](int sequence) { start(outlines_[sequence]); });
 #pragma unroll 1
     for (int level = 0; level < kShareLevels && form_groups(); ++level) {
+      if (level == 0) Crew::for_each(size_, [this](int sequence) { shares_[sequence] = {}; });
       compare_with_leaders();
       choose_depths();
       if (!share(level)) break;
@@ -58,8 +59,8 @@ class SharedRuns {
   }
 
   /// Every real block's number lies in the low half of an int64 entry.
-  __device__ std::uint32_t block(int sequence, int column) const {
-    return __ldg(reinterpret_cast<const std::uint32_t*>(job_.pages.table.at(sequence, column)));
+  __device__ static std::uint32_t entry(const std::byte* address) {
+    return __ldg(reinterpret_cast<const std::uint32_t*>(address));
   }
 
   __device__ int sequence_at(int place) const {
@@ -68,15 +69,25 @@ class SharedRuns {
 
   __device__ Outline& at(int place) const { return outlines_[sequence_at(place)]; }
 
+  __device__ Share& share_at(int place, int level) const {
+    return shares_[sequence_at(place)].levels[level];
+  }
+
+  /// Equal for the sequences of a group.
+  __device__ Count mark_of(int sequence) const {
+    const Outline& own = outlines_[sequence];
+    if (own.probe >= own.end) return kNowhere;
+    return (Count{static_cast<std::uint32_t>(own.begin)} << 32U |
+            entry(job_.pages.table.at(sequence, own.probe)))
+           << kSequenceBits;
+  }
+
   /// Leaves each group's first place in `best`. False if every group is a single sequence.
   __device__ bool form_groups() const {
-    Crew::sort(order_, size_, [this](int sequence) {
-      const Outline& own = outlines_[sequence];
-      if (own.probe >= own.end) return kNowhere | sequence;
-      const Count mark =
-          Count{static_cast<std::uint32_t>(own.begin)} << 32U | block(sequence, own.probe);
-      return mark << kSequenceBits | sequence;
-    });
+    if (!Crew::any_repeats(order_, size_,
+                           [this](int sequence) { return mark_of(sequence) ^ kNowhere; }))
+      return false;
+    Crew::sort(order_, size_, [this](int sequence) { return mark_of(sequence) | sequence; });
     return Crew::any(size_, [this](int place) {
       const Count mark = order_[place] & kNowhere;
       int first = mark == kNowhere ? place : 0;
@@ -95,6 +106,14 @@ class SharedRuns {
 
   /// Then sorts each group by how far its members agree with its leader, who stays first.
   __device__ void compare_with_leaders() const {
+    // A warp takes its sequences one after another, and would wait for the memory each time.
+    constexpr int kLines = 8;
+    constexpr int kEntriesInLine = 32;
+    Crew::for_each(kLines * size_, [this](int index) {
+      const Outline& own = outlines_[index / kLines];
+      const int column = own.begin + index % kLines * kEntriesInLine;
+      if (column < own.end) prefetch_to_l2(job_.pages.table.at(index / kLines, column));
+    });
     Crew::for_each_by_warp(size_, [this](int place) {
       const int first = static_cast<int>(best_[place]);
       Outline& own = at(place);
@@ -115,13 +134,17 @@ class SharedRuns {
   /// Called by a warp, which keeps several loads in flight.
   __device__ int first_difference(int sequence, int other, int begin, int end) const {
     constexpr int kLoads = 8;
+    const Array& table = job_.pages.table;
+    const std::byte* own = table.at(sequence);
+    const std::byte* theirs = table.at(other);
 #pragma unroll 1
     for (int first = begin; first < end; first += kLoads * kWarpSize) {
       int reached = end;
 #pragma unroll
       for (int load = kLoads - 1; load >= 0; --load) {
         const int column = min(first + load * kWarpSize + lane_index(), end - 1);
-        if (block(sequence, column) != block(other, column)) reached = column;
+        const std::int64_t offset = column * table.strides[1];
+        if (entry(own + offset) != entry(theirs + offset)) reached = column;
       }
       reached = -warp_max(-reached);
       if (reached < end) return reached;
@@ -161,7 +184,8 @@ class SharedRuns {
                if (last_member(place) < 0) return 0;
                const Outline& own = at(place);
                bool first = true;
-               for (const Share& share : own.shares) first &= share.sharers.length == 0;
+               for (const Share& share : shares_[sequence_at(place)].levels)
+                 first &= share.sharers.length == 0;
                return own.queries.length * (!first ? 1 : own.begin == 0 ? 2 : 3);
              });
     if (rows_ > static_cast<Count>(job_.sharing_rows)) return false;
@@ -169,7 +193,7 @@ class SharedRuns {
         size_,
         [&](int place) -> Count { return last_member(place) < 0 ? 0 : at(place).queries.length; },
         [&](int place, Count before) {
-          at(place).shares[level].place = static_cast<int>(sharers_ + before);
+          share_at(place, level).place = static_cast<int>(sharers_ + before);
         });
     sharers_ += added;
     Crew::for_each(size_, [&](int place) {
@@ -180,10 +204,10 @@ class SharedRuns {
         return;
       }
       const Outline& tail = at(last);
-      const int start = at(first_of(place)).shares[level].place;
-      Share& share = own.shares[level];
+      const int start = share_at(first_of(place), level).place;
+      Share& share = share_at(place, level);
       share.keys = {own.begin * block_size_, tail.agreed * block_size_};
-      share.sharers = {start, tail.shares[level].place + tail.queries.length - start};
+      share.sharers = {start, share_at(last, level).place + tail.queries.length - start};
       own.begin = tail.agreed;
       own.probe = own.begin + shortest_ - 1;
     });
@@ -192,6 +216,7 @@ class SharedRuns {
 
   const Preparation& job_;
   Outline* outlines_;
+  Shares* shares_;
   Count* order_;
   Count* best_;
   int size_;

@@ -40,12 +40,12 @@ inline constexpr Support kFinishingSupport = Support{}.with({Feature::sink, Feat
 
 struct Tile {
   Support support;
-  int head_size;  // Smaller heads are filled with zeros to this.
-  int value_size;
-  int rows;  // For each KV head.
-  int keys;
-  int row_step;  // Rows that work or rest together.
-  int blocks_per_sm;
+  int head_size = 0;  // Smaller heads are filled with zeros to this.
+  int value_size = 0;
+  int rows = 0;  // For each KV head.
+  int keys = 0;
+  int row_step = 0;  // Rows that work or rest together.
+  int blocks_per_sm = 0;
   /// Rows are the heads of a group, query after query, and keys can be split. Otherwise they are
   /// consecutive queries of one head.
   bool packed = true;
@@ -54,10 +54,20 @@ struct Tile {
   bool can_pair = false;       // Two blocks can take neighbouring rows, and share their keys.
   bool joins = false;          // The kernel can join its own split keys.
   bool scheduled = false;      // It follows a prepared schedule, shared runs included.
+  bool resolved = false;       // That schedule gives it finished items: see `kResolvedTile`.
   bool stages_keys = false;    // Keys that are slow to load can be copied once for all tiles.
   int shortest_run = 128;      // Of keys, that is worth its start.
   /// Runs may be this many eighths of a share, rather than leave a few over for another wave.
   int slack_eighths = 9;
 };
+
+/// For tiles of this shape, `prepare` does all the arithmetic between a slot and an item's `Work`.
+/// It would take their kernels a microsecond in every layer.
+inline constexpr Tile kResolvedTile{
+    .support = {Support{}.with({Feature::mm_prefix}).features, true},
+    .rows = 64,
+    .keys = 64,
+    .can_pair = true,
+    .scheduled = true};
 
 }  // namespace regard::gpu
