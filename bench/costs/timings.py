@@ -18,7 +18,7 @@ BACKENDS = ("hopper", "cuda")
 EFFORT = timing.Effort(copies=1, calls=4, graph_microseconds=1_500, warm_ups=1, samples=3)
 MOST_OPERATIONS = 6e11  # In a row, since its worst candidates take many times as long as its best.
 MOST_MASK_ENTRIES = 3e8
-WIDE_SIZES = [160, 256, 512, 1024]
+RARE_SIZES = [32, 160, 256, 512, 1024]
 UNPAGED_SIZES = [(64, 64), (96, 96), (128, 128), (128, 128), (192, 128), (256, 256)]
 
 
@@ -35,12 +35,12 @@ def drawn(first_seed: int) -> Iterator[Workload]:
 def _changes(row: Workload, dice: random.Random) -> dict[str, Any]:
     if row.softcap:  # The model leaves out what costs all candidates alike.
         return {"softcap": None}
-    if row.mask and dice.random() < 0.7:
-        return {"mask": "bias"}  # The model takes every tile to be seen.
-    if row.mask:
-        return {"mask": None, "type": dice.choice(["encoder", "decoder"])}
-    if row.group in ("encoder", "cross") and dice.random() < 0.15:
-        return dice.choice([{"dtype": "float32"}, {"head_size": dice.choice(WIDE_SIZES)}])
+    if row.mask:  # The model takes every tile to be seen, as under a bias.
+        unmasked = {"mask": None, "type": "decoder"}
+        return {"mask": "bias"} if dice.random() < 0.75 else unmasked
+    if row.group in ("encoder", "cross") and dice.random() < 0.25:
+        size = {"head_size": dice.choice(RARE_SIZES)}
+        return dice.choice([{"dtype": "float32"}, size, size | {"dtype": "float32"}])
     small = row.heads * row.seqs[0][1] * row.seqs[0][2] < MOST_MASK_ENTRIES
     if row.group in ("prefill", "decode") and len(row.seqs) == 1 and small and dice.random() < 0.3:
         return {"mask": "bias"}

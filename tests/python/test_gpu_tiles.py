@@ -163,6 +163,8 @@ def test_a_plan_takes_the_forced_way(way, backend):
 def test_hard_scores(way, backend, scores, dtype, causal):
     sequences = way.sequences("cuda")
     largest_score = HARD_SCORES[scores](sequences)
+    if way.name.startswith("fp8"):
+        sequences.k.clamp_(-448, 448)
     backend.check(way.problem(sequences, dtype=dtype, causal=causal), largest_score)
 
 

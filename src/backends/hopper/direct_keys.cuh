@@ -5,23 +5,24 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "backends/hopper/gather.cuh"
 #include "backends/hopper/storage.cuh"
 
 namespace regard::hopper {
 
 inline constexpr int kStepKeys = 16;
 
-/// A key and its value are one row of 16-byte chunks. Reversing the row's three low bits puts both
-/// eight rows of one chunk, and two rows of four, on different banks.
-template <TileShape kShape>
-__device__ SharedAddress chunk_of(SharedAddress rows, int row, int chunk) {
-  const int swizzle = static_cast<int>(__brev(row) >> 29U);
-  return rows + row * DirectStorage<kShape>::kRowBytes + (chunk ^ swizzle) * 16;
+inline constexpr int kDirectPanelBytes = kResolvedTile.keys * kWideBytes;
+
+/// A key and then its value make one row of 16-byte chunks, which lies in swizzled panels.
+__device__ inline SharedAddress chunk_of(SharedAddress rows, int row, int chunk) {
+  return rows + swizzled(row, chunk);
 }
 
 /// Moves such an address by a constant number of chunks, whose bits its own chunk lacks.
 __device__ inline SharedAddress chunks_on(SharedAddress address, int chunks) {
-  return (address ^ chunks % 8 * 16) + chunks / 8 * 128;
+  return (address ^ chunks % kChunksPerRow * kChunkBytes) +
+         chunks / kChunksPerRow * kDirectPanelBytes;
 }
 
 /// The first half of the lanes find a key each, and the second half their values.
@@ -36,22 +37,23 @@ class DirectLoader {
     base_ = work.base(params, array());
   }
 
-  /// Starts copying the warp's keys of the next tile to `rows`.
-  __device__ void send(SharedAddress rows) {
+  /// Starts copying the warp's keys of the next tile to `rows`, unless they begin at `end` or
+  /// later.
+  __device__ void send(SharedAddress rows, int end) {
     constexpr int kChunks = DirectStorage<kShape>::kRowBytes / 2 / 16;
     constexpr int kLanes = kChunks < 8 ? kChunks : 8;  // For each row.
-    if (key_ - lane_index() % kStepKeys < work_.run.end) {
+    if (warp_uniform(key_) < end) {
       const std::byte* own = params_.pages.row(place_, array(), base_);
       key_ += kShape.keys;
       locate();
-      const int lane = kShape.head_size > 128 ? lane_index_here() : lane_index();
+      const int lane = lane_index_here();
       const int chunk = lane % kLanes;
 #pragma unroll
       for (int first = 0; first < 2 * kStepKeys; first += kWarpSize / kLanes) {
         const int side = first / kStepKeys;
         const int bytes = (side == 0 ? params_.head_size : params_.value_size) * kShape.cache_bytes;
         const std::byte* from = from_lane(own, first + lane / kLanes);
-        const SharedAddress to = chunk_of<kShape>(rows, first % kStepKeys + lane / kLanes, chunk);
+        const SharedAddress to = chunk_of(rows, first % kStepKeys + lane / kLanes, chunk);
 #pragma unroll
         for (int base = 0; base < kChunks; base += kLanes) {
           copy_async(chunks_on(to, side * kChunks + base), from + (base + chunk) * 16,
@@ -96,7 +98,7 @@ class DirectProducts {
           work.address<kTileOf<kShape>>(params, params.q, first_row + lane_row(half)));
 #pragma unroll
       for (int n = 0; n < kShape.head_size / 32; ++n) {
-        const int eight = (n / kEights * 4 + lane_index() % 4) * kEights + n % kEights;
+        const int eight = (first_chunk() + later_chunk(n / kEights)) * kEights + n % kEights;
         const uint4 words = row != nullptr && 8 * eight < params.head_size ? row[eight] : uint4{};
         queries_[2 * n][half] = words.x, queries_[2 * n][2 + half] = words.y;
         queries_[2 * n + 1][half] = words.z, queries_[2 * n + 1][2 + half] = words.w;
@@ -113,8 +115,8 @@ class DirectProducts {
     for (int chunk = 0; chunk < kChunks; chunk += 4) {
 #pragma unroll
       for (int key = 0; key < kStepKeys; key += 8) {
-        const SharedAddress own = chunk_of<kShape>(rows, lane_row(0), lane_index() % 4);
-        const uint4 loaded = load_shared(chunks_on(own, chunk) + key * kRowBytes);
+        const SharedAddress own = chunk_of(rows, lane_row(0), first_chunk());
+        const uint4 loaded = load_shared(chunks_on(own, later_chunk(chunk / 4)) + key * kWideBytes);
 #pragma unroll
         for (int n = 0; n < kEights; ++n) {
           const uint2 bytes = n == 0 ? uint2{loaded.x, loaded.y} : uint2{loaded.z, loaded.w};
@@ -132,7 +134,7 @@ class DirectProducts {
   /// From fp8, the first eight of every 16 columns get the even channels, and the others the odd.
   __device__ static void mix(Output& output, const PackedFragment<Weight, kStepKeys>& weights,
                              SharedAddress rows) {
-    const SharedAddress own = chunk_of<kShape>(rows, lane_index() % 16, lane_index() / 16);
+    const SharedAddress own = chunk_of(rows, lane_index() % 16, lane_index() / 16);
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; chunk += 2) {
       std::uint32_t b[4];
@@ -171,6 +173,10 @@ class DirectProducts {
   static constexpr int kRowBytes = DirectStorage<kShape>::kRowBytes;
   static constexpr int kChunks = kRowBytes / 2 / 16;      // Of a key.
   static constexpr int kEights = 2 / kShape.cache_bytes;  // Of channels, in a chunk.
+
+  // The chunks of a key that this lane takes. Every other one keeps two rows on different banks.
+  __device__ static int first_chunk() { return lane_index() % 4 * (kChunks > 4 ? 2 : 1); }
+  static constexpr int later_chunk(int nth) { return nth / 2 * kChunksPerRow + nth % 2; }
 
   std::uint32_t queries_[kShape.head_size / 16][4];
 };

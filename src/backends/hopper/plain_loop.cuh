@@ -47,12 +47,18 @@ __device__ void run_plain_loop(const Params& params, PlainStorage<kShape>& share
 
   const auto attend = [&](const Work& work, int key_tiles) {
     const ScoreRules<kTileOf<kShape>> rules(params, work, own.first_row());
-    KeyTile tile = own.apply(rules, work, own.first_tile(work));
-    own.softmax.first_tile(own.scores, rules.scale_log2(), own.weights);
+    // A mask is enough work that a warp without rows should leave the SM to the others.
+    const bool idle = kShape.masks && warp_uniform(work.rows) <= own.first_row();
+    KeyTile tile = own.first_tile(work);
+    if (!idle) {
+      tile = own.apply(rules, work, tile);
+      own.softmax.first_tile(own.scores, rules.scale_log2(), own.weights);
+    }
 #pragma unroll 1
     for (int left = key_tiles - 1; left > 0; --left) {
       own.next_scores_and_output();
       if (left == 1) own.release_queries();
+      if (idle) continue;
       tile = own.apply(rules, work, tile);
       own.softmax.next_tile(own.scores, rules.scale_log2(), own.weights, own.output);
     }

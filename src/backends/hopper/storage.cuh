@@ -169,9 +169,10 @@ struct DirectStorage {
   };
 
   union {
-    std::byte stages[kShape.stages][kShape.keys][kRowBytes];
+    std::byte stages[kShape.stages][kShape.keys * kRowBytes];
     Results results;
   };
+  std::byte queries[kShape.cache_bytes == 1 ? 16 : TileSizes<kShape>::kQueryBytes];  // For `wgmma`.
   // These are as in `PackedStorage`.
   Work work[kWorkSlots][1];
   Pipeline<kWorkSlots> work_pipe;

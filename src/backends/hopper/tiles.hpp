@@ -73,8 +73,7 @@ struct TileShape {
             .scheduled = !plain(),
             .resolved = !plain() && !masks && rows() == gpu::kResolvedTile.rows &&
                         keys == gpu::kResolvedTile.keys,
-            .stages_keys = !plain() && !thin(),
-            .shortest_run = halved() ? 0 : 128};
+            .stages_keys = !plain() && !thin()};
   }
 
   constexpr int stored_rows() const { return (halved() ? 1 : warpgroups) * kRowsPerWarpgroup; }

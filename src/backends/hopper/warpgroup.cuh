@@ -97,8 +97,7 @@ class Warpgroup {
           warp_uniform(queries_.work(item_).rows) >
           TeamOf<kShape>(params_).rank() * kShape.rows() + index() * kRowsPerWarpgroup;
       if (has_rows) queries_.land();
-      if (kShape.masks && has_rows &&
-          (kShape.plain() || warp_uniform(queries_.work(item_).rows) > first_row()))
+      if (kShape.masks && has_rows && warp_uniform(queries_.work(item_).rows) > first_row())
         mask().fetch(params_, queries_.work(item_), first_row(), first_tile(queries_.work(item_)));
       if (has_rows && unfinished) {
         multiply<true, true>();

@@ -6,6 +6,7 @@
 
 namespace regard::gpu {
 
+/// Each array takes a multiple of 256 bytes.
 /// Given null, it only measures: a plan takes its arrays once for the size, and again at each run.
 class Workspace {
  public:

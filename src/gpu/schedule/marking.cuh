@@ -82,7 +82,7 @@ __device__ inline int mark_mask(const Marking& marking, const MarkedArea& area) 
     const std::byte* corner =
         mask.at(area.sequence, area.first_head + head, first_query, area.first_key);
     for (int first = 0, loads = head == 0 ? 1 : kLoads; first < count; loads = kLoads) {
-      uint4 chunks[kLoads] = {};
+      uint4 chunks[kLoads];
       int begins[kLoads];
 #pragma unroll
       for (int n = 0; n < kLoads; ++n) {
@@ -92,12 +92,11 @@ __device__ inline int mark_mask(const Marking& marking, const MarkedArea& area) 
         begins[n] = static_cast<int>(reinterpret_cast<std::uintptr_t>(start) % sizeof(uint4)) -
                     (index - row * marking.chunks.value) * static_cast<int>(sizeof(uint4));
         const auto* chunk = reinterpret_cast<const uint4*>(start - begins[n]);
-        if (begins[n] + bytes <= 0) continue;
-        if (reinterpret_cast<const std::byte*>(chunk + 1) <= marking.mask_end) {
-          chunks[n] = __ldg(chunk);
-        } else {
-          marks = kMixed;
-        }
+        const bool wanted = begins[n] + bytes > 0;
+        const bool within = reinterpret_cast<const std::byte*>(chunk + 1) <= marking.mask_end;
+        if (wanted && !within) marks = kMixed;
+        // With a branch around each load they would not overlap, so the marks stand in.
+        chunks[n] = __ldcg(wanted && within ? chunk : reinterpret_cast<uint4*>(marking.marks.data));
       }
 #pragma unroll
       for (int n = 0; n < kLoads; ++n)

@@ -240,7 +240,9 @@ class Preparer {
   __device__ void resolve(int index) const {
     const Slot slot = job_.schedule.slots[index];
     auto item = Item<kResolvedTile>::of(slot);
-    item.take(job_, slot.nth * job_.parts);
+    const int tiles = item.spans.tiles(job_);
+    item.tile = tiles - 1 - slot.nth % tiles;
+    item.part = slot.nth / tiles * job_.parts;
     Work work = item.work(job_);
     work.run.end = max(work.run.end, 0);
     job_.schedule.works[index] = work;
