@@ -45,6 +45,12 @@ class Plan {
   /// alive until the last run is over.
   void keep_schedule_in(void* memory, std::size_t bytes);
 
+  /// Has this plan run on the schedule of `leader`, which is prepared, and is prepared again for
+  /// both from then on. The two may differ only in the values of `scale`, `softcap`, `sinks`,
+  /// `alibi_slopes`, `k_scale` and `v_scale`, as a model's layers do. A backend that cannot share
+  /// a schedule leaves this plan as it is, unprepared.
+  void follow(const Plan& leader);
+
   virtual std::size_t schedule_bytes() const { return 0; }
   bool prepared() const;
 
@@ -73,7 +79,10 @@ class Plan {
   /// What `prepare` asks of the backend, which need do nothing. `memory` has `schedule_bytes`.
   virtual void make_schedule(void* /*memory*/, Stream /*stream*/) const {}
 
-  /// That memory; null until the plan is prepared.
+  /// Whether what `leader`, of the same backend and batch, leaves in its memory serves this plan.
+  virtual bool reads_schedule_of(const Plan& /*leader*/) const { return false; }
+
+  /// The memory of `make_schedule`; null until the plan is prepared.
   void* schedule() const;
 
  private:

@@ -97,6 +97,13 @@ class BoundPlan {
     if (follows_torch || !named.is_none()) used_on(stream);
   }
 
+  void follow(const BoundPlan& leader) {
+    planned_->plan->follow(*leader->plan);
+    if (!planned_->plan->prepared()) return;
+    planned_->schedule = leader->schedule;
+    homeless_ |= leader.homeless_ || leader.home_ != home_;
+  }
+
  private:
   Device device() const { return planned_->plan->request().tensors.q.device; }
 
@@ -214,6 +221,8 @@ void bind_plan(nb::module_& module) {
            "Turn q and new_k, store new_k and new_v in k and v, and run.")
       .def("prepare", &BoundPlan::prepare, nb::kw_only(), arg("stream") = nb::none(),
            "Make the schedule for the runs that follow. Repeat it when lengths or tables change.")
+      .def("follow", &BoundPlan::follow, arg("leader"),
+           "Run on the schedule of a prepared plan that differs only in scales, sinks or slopes.")
       .def_prop_ro(
           "backend", [](const BoundPlan& self) { return self->plan->selection().backend; },
           "The chosen backend's name.")

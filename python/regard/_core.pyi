@@ -125,6 +125,12 @@ class Plan(Generic[_Result_co]):
 
         From then on, call it whenever the lengths, offsets or block table change.
         """
+    def follow(self, leader: Plan[Any]) -> None:
+        """Run on the schedule of `leader`, which is prepared, and is prepared again for both.
+
+        The plans may differ only in the values of `scale`, `softcap`, `sinks`, `alibi_slopes`,
+        `k_scale` and `v_scale`.
+        """
     @property
     def backend(self) -> str: ...
     @property

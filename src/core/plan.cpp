@@ -11,6 +11,40 @@
 
 namespace regard {
 
+namespace {
+
+bool same_shape(const TensorView& a, const TensorView& b) {
+  return a.rank == b.rank && a.dtype == b.dtype && a.device == b.device && a.shape == b.shape;
+}
+
+bool same_array(const TensorView& a, const TensorView& b) {
+  return same_shape(a, b) && a.data == b.data && a.strides == b.strides;
+}
+
+bool same_side(const Sequences& a, const Sequences& b) {
+  return a.max_length == b.max_length && same_array(a.offsets, b.offsets) &&
+         same_array(a.starts, b.starts) && same_array(a.lengths, b.lengths);
+}
+
+/// The first thing that a schedule depends on in which they differ, or null.
+const char* difference(const Request& own, const Request& other) {
+  const Batch& a = own.batch;
+  const Batch& b = other.batch;
+  if (own.config != other.config || own.validate != other.validate) return "configs";
+  if (!same_shape(own.tensors.q, other.tensors.q) || !same_shape(own.tensors.k, other.tensors.k))
+    return "shapes";
+  if (!same_side(a.queries, b.queries) || !same_side(a.keys, b.keys)) return "lengths or bounds";
+  if (!same_array(a.block_table, b.block_table)) return "block tables";
+  if (a.window != b.window) return "windows";
+  const bool same_keys = same_array(a.prefix_ranges, b.prefix_ranges) &&
+                         same_array(a.indices, b.indices) && same_array(a.mask, b.mask) &&
+                         same_array(a.block_mask, b.block_mask) &&
+                         a.block_mask_size == b.block_mask_size;
+  return same_keys ? nullptr : "masks, ranges or indices";
+}
+
+}  // namespace
+
 struct Plan::Preparation {
   std::atomic<bool> done = false;
   std::mutex mutex{};      // Guards the rest.
@@ -62,6 +96,17 @@ void Plan::prepare(Stream stream) {
   const std::scoped_lock lock(state.mutex);
   state.indices = std::move(indices);
   state.done = true;
+}
+
+void Plan::follow(const Plan& leader) {
+  if (!leader.prepared()) fail("the plan to follow has not been prepared");
+  if (prepared()) fail("a plan that has been prepared cannot follow another");
+  if (const char* what = difference(request_, leader.request_))
+    fail("a plan cannot follow another, as their ", what, " differ");
+  if (selection_->backend != leader.selection_->backend)
+    fail("a plan of backend '", selection_->backend, "' cannot follow one of '",
+         leader.selection_->backend, "'");
+  if (reads_schedule_of(leader)) preparation_ = leader.preparation_;
 }
 
 void Plan::keep_schedule_in(void* memory, std::size_t bytes) {

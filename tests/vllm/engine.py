@@ -1,12 +1,17 @@
 """Runs a real vLLM engine, each time in a new process, since a plugin cannot be unloaded."""
 
 import dataclasses
+import functools
 import multiprocessing
 import os
+import re
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
+import torch
+
+ON_GPU = torch.cuda.is_available()
 
 # Importing vLLM takes longer than most tests, so the processes fork from one that has done it.
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -14,8 +19,7 @@ PROCESSES.set_forkserver_preload(
     [
         "vllm.entrypoints.llm",
         "vllm.v1.engine.core",
-        "vllm.v1.worker.cpu_worker",
-        "vllm.model_executor.models.llama",
+        *([] if ON_GPU else ["vllm.v1.worker.cpu_worker", "vllm.model_executor.models.llama"]),
     ]
 )
 
@@ -26,12 +30,18 @@ DEFAULTS = {
     "max_num_seqs": 8,
     "worker_extension_cls": "engine.Probe",
 }
+if ON_GPU:
+    DEFAULTS |= {"dtype": "bfloat16", "gpu_memory_utilization": 0.02}
+# Words in the names of vLLM's own attention kernels.
+STOCK_KERNELS = re.compile(
+    "FlashAttn|flash_fwd|flash_mla|unified_attention|_fwd_kernel|BatchPrefill"
+)
 GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True, "logprobs": 5}
 
 
 @dataclasses.dataclass
 class Call:
-    """One call of `regard.attention`."""
+    """One call of `regard.attention`, or one run of a plan."""
 
     kind: str
     options: set
@@ -45,6 +55,8 @@ class Run:
     outputs: list
     calls: list
     stock_calls: int
+    kernels: Counter  # Of a GPU's, by name.
+    metrics: dict  # Of speculation, where statistics are kept.
 
     @property
     def kinds(self):
@@ -76,8 +88,26 @@ class Run:
         )
 
 
+class WatchedPlan:
+    def __init__(self, plan, note):
+        self.plan, self.note = plan, note
+
+    def __call__(self, *arrays, **options):
+        self.note(*arrays)
+        return self.plan(*arrays, **options)
+
+    def prepare(self):
+        self.plan.prepare()
+
+    def follow(self, leader):
+        self.plan.follow(leader.plan)
+
+
 class Probe:
-    """vLLM mixes this into its worker, where it watches both Regard and the stock kernels."""
+    """vLLM mixes this into its worker, where it watches both Regard and the stock kernels.
+
+    A CUDA graph's calls cannot be seen from Python, so on a GPU it profiles too.
+    """
 
     def watch_attention(self):
         from vllm import _custom_ops
@@ -113,12 +143,27 @@ class Probe:
         def note_stock(*args, **options):
             self.seen_stock_calls += 1
 
+        plan = regard.plan
+        regard.plan = lambda *arrays, **options: WatchedPlan(
+            plan(*arrays, **options), functools.partial(note_regard, **options)
+        )
         watch(regard, "attention", note_regard)
         watch(_custom_ops, "cpu_attention_with_kv_cache", note_stock)
         watch(vit_attn_wrappers, "apply_sdpa", note_stock)
+        if ON_GPU:
+            self.seen_profile = torch.profiler.profile(
+                activities=[torch.profiler.ProfilerActivity.CUDA]
+            )
+            self.seen_profile.start()
 
     def attention_seen(self):
-        return self.seen_calls, self.seen_stock_calls
+        kernels = {}
+        if ON_GPU:
+            torch.cuda.synchronize()
+            self.seen_profile.stop()
+            kernels = {event.key: event.count for event in self.seen_profile.key_averages()}
+        stock = sum(count for name, count in kernels.items() if STOCK_KERNELS.search(name))
+        return self.seen_calls, self.seen_stock_calls + stock, kernels
 
 
 def _serve(environment, arguments, rounds, sampling):
@@ -137,14 +182,19 @@ def _serve(environment, arguments, rounds, sampling):
                 outputs += llm.embed(prompts, use_tqdm=False)
             else:
                 outputs += llm.generate(prompts, SamplingParams(**sampling), use_tqdm=False)
-        [(calls, stock_calls)] = llm.collective_rpc("attention_seen")
+        calls, stock_calls, kernels = llm.collective_rpc("attention_seen")[-1]
+        kept = [] if arguments.get("disable_log_stats", True) else llm.get_metrics()
+        metrics = {
+            each.name.removeprefix("vllm:spec_decode_"): getattr(each, "value", None)
+            for each in kept
+        }
     finally:
         llm.llm_engine.engine_core.shutdown()
     calls = [Call(kind, set(options), *rest) for kind, options, *rest in calls]
-    return Run(outputs, calls, stock_calls)
+    return Run(outputs, calls, stock_calls, Counter(kernels), metrics)
 
 
-def run(model, *rounds, regard=True, sampling=(), environment=(), **arguments):
+def start(model, *rounds, regard=True, sampling=(), environment=(), **arguments):
     """Give each round of prompts to the engine in turn, and decode greedily."""
     environment = {
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -154,15 +204,23 @@ def run(model, *rounds, regard=True, sampling=(), environment=(), **arguments):
     arguments = {**DEFAULTS, "model": str(model), **arguments}
     sampling = {**GREEDY, **dict(sampling)}
     with ProcessPoolExecutor(1, PROCESSES) as process:
-        result = process.submit(_serve, environment, arguments, rounds, sampling).result()
-    # All the attention was done by the one that was asked for.
-    assert (bool(result.calls), bool(result.stock_calls)) == (regard, not regard)
+        return process.submit(_serve, environment, arguments, rounds, sampling).result()
+
+
+def run(model, *rounds, regard=True, **arguments):
+    """As `start`, and checks that all the attention was done by the one that was asked for."""
+    result = start(model, *rounds, regard=regard, **arguments)
+    ours = any("regard" in name for name in result.kernels) if ON_GPU else bool(result.calls)
+    assert (ours, bool(result.stock_calls)) == (regard, not regard), list(result.kernels)
     return result
 
 
 def run_both(model, *rounds, **arguments):
     """Return the runs with Regard and with the stock backend."""
-    return run(model, *rounds, **arguments), run(model, *rounds, regard=False, **arguments)
+    with ThreadPoolExecutor(2 if ON_GPU else 1) as threads:
+        return tuple(
+            threads.map(lambda ours: run(model, *rounds, regard=ours, **arguments), (True, False))
+        )
 
 
 def assert_same_text(ours, stock, tolerance=1e-3):

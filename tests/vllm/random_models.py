@@ -56,3 +56,47 @@ def tokenizer(**special):
         eos_token="<eos>",
         extra_special_tokens=special,
     )
+
+
+QWEN_TOKENS = {
+    "vision_start_token": "<|vision_start|>",
+    "vision_end_token": "<|vision_end|>",
+    "image_token": "<|image_pad|>",
+    "video_token": "<|video_pad|>",
+}
+QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
+
+
+def save_qwen(folder, family, video_processor, patch_size, **vision):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5]}
+    config = getattr(transformers, f"{family}Config")(
+        text_config={**TEXT, "rope_parameters": rope},
+        vision_config={
+            "depth": 2,
+            "num_heads": 2,
+            "intermediate_size": 64,
+            "out_hidden_size": TEXT["hidden_size"],
+            "patch_size": patch_size,
+            "initializer_range": SPREAD,
+            **vision,
+        },
+        **{f"{name}_id": 3 + i for i, name in enumerate(QWEN_TOKENS)},
+    )
+    save(folder, getattr(transformers, f"{family}ForConditionalGeneration"), config)
+    pixels = {"patch_size": patch_size, "size": {"shortest_edge": 64**2, "longest_edge": 256**2}}
+    getattr(transformers, f"{family}Processor")(
+        image_processor=transformers.Qwen2VLImageProcessor(**pixels),
+        video_processor=video_processor(**pixels),
+        tokenizer=tokenizer(**QWEN_TOKENS),
+    ).save_pretrained(folder)
+
+
+def qwen_prompts():
+    first, second, third = images((170, 230), (100, 70), (130, 130))
+    return [
+        {
+            "prompt": f"w1 w2 {QWEN_IMAGE} w3 {QWEN_IMAGE} w4",
+            "multi_modal_data": {"image": [first, second]},
+        },
+        {"prompt": f"{QWEN_IMAGE} w5", "multi_modal_data": {"image": third}},
+    ]

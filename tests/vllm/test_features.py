@@ -5,6 +5,8 @@ import transformers
 from engine import assert_same_embeddings, assert_same_text, run, run_both
 from random_models import SPREAD, TEXT, VOCABULARY, save, token_prompts, tokenizer
 
+pytestmark = pytest.mark.cpu
+
 PROMPTS = token_prompts(150, 7, 70)
 ENGINE = {"skip_tokenizer_init": True, "max_model_len": 256, "block_size": 32}
 CHUNKED = {**ENGINE, "max_num_batched_tokens": 64}

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from engine import assert_same_embeddings, assert_same_text, run, run_both
 
+pytestmark = pytest.mark.cpu
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM_LAYERS = 30
 STORY = (

@@ -1,11 +1,12 @@
-"""The plugin acts only when asked, and refuses an engine that it cannot serve."""
+"""The plugin acts only when asked, and leaves to vLLM what it cannot serve."""
 
 import importlib.metadata
 
 import pytest
-import transformers
-from engine import run
-from random_models import TEXT, save, token_prompts
+from engine import run, start
+from random_models import token_prompts
+
+pytestmark = pytest.mark.cpu
 
 ENGINE = {"skip_tokenizer_init": True, "max_model_len": 64}
 
@@ -29,22 +30,19 @@ def test_the_backend_may_be_named_too(llama):
     ("arguments", "message"),
     [
         ({"environment": {"REGARD_VLLM": "yes"}}, "REGARD_VLLM is 'yes'"),
-        ({"attention_backend": "CPU_ATTN"}, "backend is set to CPU_ATTN"),
-        ({"kv_cache_dtype": "int8_per_token_head"}, "kv_cache_dtype not supported"),
+        (
+            {"attention_backend": "CUSTOM", "kv_cache_dtype": "int8_per_token_head"},
+            "kv_cache_dtype",
+        ),
         ({"environment": {"REGARD_BACKEND": "hopper"}}, "hopper"),
     ],
-    ids=["switch", "backend", "int8_cache", "forced_backend"],
+    ids=["switch", "int8_cache", "forced_backend"],
 )
 def test_refusals_at_start(llama, arguments, message):
     with pytest.raises(ValueError, match=message):
         run(llama, **ENGINE, **arguments)
 
 
-def test_latent_attention_is_refused(tmp_path):
-    shape = {name: TEXT[name] for name in TEXT.keys() - {"num_key_value_heads", "head_dim"}}
-    config = transformers.DeepseekV3Config(
-        **shape, num_key_value_heads=4, q_lora_rank=32, first_k_dense_replace=2
-    )
-    save(tmp_path, transformers.DeepseekV3ForCausalLM, config)
-    with pytest.raises(ValueError, match="MLA not supported"):
-        run(tmp_path, **ENGINE)
+def test_a_backend_that_is_named_stands(llama):
+    result = start(llama, token_prompts(5), attention_backend="CPU_ATTN", **ENGINE)
+    assert (result.calls, result.stock_calls) == ([], 2 * 12)

@@ -5,52 +5,12 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from engine import assert_same_text, run, run_both
-from random_models import SPREAD, TEXT, images, save, tokenizer
+from engine import assert_same_text, run, run_both, start
+from random_models import SPREAD, TEXT, images, qwen_prompts, save, save_qwen, tokenizer
 
-QWEN_TOKENS = {
-    "vision_start_token": "<|vision_start|>",
-    "vision_end_token": "<|vision_end|>",
-    "image_token": "<|image_pad|>",
-    "video_token": "<|video_pad|>",
-}
-QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
+pytestmark = pytest.mark.cpu
+
 ENGINE = {"max_model_len": 512, "limit_mm_per_prompt": {"image": 2, "video": 0}}
-
-
-def save_qwen(folder, family, video_processor, patch_size, **vision):
-    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5]}
-    config = getattr(transformers, f"{family}Config")(
-        text_config={**TEXT, "rope_parameters": rope},
-        vision_config={
-            "depth": 2,
-            "num_heads": 2,
-            "intermediate_size": 64,
-            "out_hidden_size": TEXT["hidden_size"],
-            "patch_size": patch_size,
-            "initializer_range": SPREAD,
-            **vision,
-        },
-        **{f"{name}_id": 3 + i for i, name in enumerate(QWEN_TOKENS)},
-    )
-    save(folder, getattr(transformers, f"{family}ForConditionalGeneration"), config)
-    pixels = {"patch_size": patch_size, "size": {"shortest_edge": 64**2, "longest_edge": 256**2}}
-    getattr(transformers, f"{family}Processor")(
-        image_processor=transformers.Qwen2VLImageProcessor(**pixels),
-        video_processor=video_processor(**pixels),
-        tokenizer=tokenizer(**QWEN_TOKENS),
-    ).save_pretrained(folder)
-
-
-def qwen_prompts():
-    first, second, third = images((170, 230), (100, 70), (130, 130))
-    return [
-        {
-            "prompt": f"w1 w2 {QWEN_IMAGE} w3 {QWEN_IMAGE} w4",
-            "multi_modal_data": {"image": [first, second]},
-        },
-        {"prompt": f"{QWEN_IMAGE} w5", "multi_modal_data": {"image": third}},
-    ]
 
 
 @pytest.fixture(scope="module")
@@ -162,11 +122,17 @@ def test_image_tokens_see_each_other_as_in_transformers(gemma3):
     np.testing.assert_allclose(ours.logprobs[12:], logprobs, rtol=0, atol=1e-3)
 
 
-def test_an_image_that_could_be_split_is_refused(gemma3):
+def test_an_image_that_could_be_split_leaves_the_decoder_to_vllm(gemma3):
+    arguments = {"max_model_len": 128, "max_num_batched_tokens": 32}
     with pytest.raises(ValueError, match="pass --disable-chunked-mm-input"):
-        run(gemma3[0], max_model_len=128, max_num_batched_tokens=32)
+        run(gemma3[0], attention_backend="CUSTOM", **arguments)
+    result = start(gemma3[0], ["w7 w8 w9"], **arguments)
+    assert (result.kinds, result.stock_calls) == ({}, 2 * 12)
 
 
-def test_another_encoder_backend_is_refused(qwen25):
-    with pytest.raises(ValueError, match="--mm-encoder-attn-backend is TORCH_SDPA"):
-        run(qwen25, mm_encoder_attn_backend="TORCH_SDPA", **ENGINE)
+def test_the_encoders_backend_is_chosen_apart(qwen25, stock_qwen25):
+    mixed = start(qwen25, qwen_prompts(), mm_encoder_attn_backend="TORCH_SDPA", **ENGINE)
+    assert_same_text(mixed, stock_qwen25)
+    assert set(mixed.kinds) == {"decoder"}
+    mixed = start(qwen25, qwen_prompts(), attention_backend="CPU_ATTN", **ENGINE)
+    assert set(mixed.kinds) == {"vision"}

@@ -1,15 +1,15 @@
-"""What Regard tells vLLM that it can do, and the refusal of all else."""
+"""What Regard tells vLLM that it can do."""
 
 from typing import Any, ClassVar
 
 import torch
-from vllm.v1.attention.backend import AttentionBackend, AttentionType
-from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.platforms import current_platform
+from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
 
-from ._batch import BatchBuilder
+from regard import _core
+
+from ._builder import BatchBuilder
 from ._layer import FP8_DTYPES, RegardAttention
-
-PATH = f"{__name__}.RegardBackend"
 
 
 class RegardBackend(AttentionBackend):
@@ -61,24 +61,23 @@ class RegardBackend(AttentionBackend):
         return True
 
     @classmethod
+    def supports_per_head_quant_scales(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_head_size(cls, head_size: int) -> bool:
+        return head_size <= _core.MAX_HEAD_SIZE
+
+    @classmethod
+    def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
+        return cls.supports_head_size(head_size_v)
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
+        # Any size is right. But a hybrid model takes the least that fits, and a GPU loads these best.
+        return [MultipleOf(1 if current_platform.is_cpu() else 16)]
+
+    @classmethod
     def supports_kv_connector(cls) -> bool:
-        # A peer may pack its blocks in another way, as vLLM's own CPU backend does.
-        return False
-
-
-def choose(selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None) -> str:
-    """Stand in for `Platform.get_attn_backend_cls`: return Regard's backend, or raise."""
-    if selected_backend not in (None, AttentionBackendEnum.CUSTOM):
-        raise ValueError(
-            f"REGARD_VLLM=1 asks for Regard, but the attention backend is set to "
-            f"{selected_backend.name}; unset REGARD_VLLM, or pass --attention-backend CUSTOM"
-        )
-    reasons = RegardBackend.validate_configuration(
-        device_capability=None, **attn_selector_config._asdict()
-    )
-    if reasons:
-        raise ValueError(
-            f"Regard cannot serve this model in vLLM: {'; '.join(reasons)}. vLLM asked for "
-            f"{attn_selector_config}. Unset REGARD_VLLM to use vLLM's own attention"
-        )
-    return PATH
+        # A peer on vLLM's own CPU backend packs its blocks in another way.
+        return not current_platform.is_cpu()

@@ -1,5 +1,7 @@
 """Puts Regard in the place of vLLM's own choice of attention."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import vllm
@@ -8,50 +10,79 @@ from vllm.platforms import current_platform
 
 from ._report import logger
 
-TESTED_RELEASE = (0, 33)
+OLDEST_RELEASE = (0, 33)
+NEWEST_TESTED_RELEASE = (0, 36)
 
 
+@functools.cache
 def install() -> None:
-    """Take over this process's attention."""
+    """Take over this process's attention, or say why not and leave all of it to vLLM."""
+    try:
+        changes = _changes()
+    except (AttributeError, ImportError, NotImplementedError) as misfit:
+        logger.warning_once(
+            "REGARD_VLLM=1, but Regard's plugin does not fit vLLM %s, which keeps its own "
+            "attention: %s",
+            vllm.__version__,
+            str(misfit),
+        )
+        return
+    for change in changes:
+        change()
+
+
+def _changes() -> list[Callable[[], object]]:
+    """Look up all that is to change, and change nothing yet."""
     _check_host()
 
-    # These import parts of vLLM that an older release lacks.
     from vllm.model_executor.layers.attention import MMEncoderAttention
+    from vllm.model_executor.layers.rotary_embedding.common import ApplyRotaryEmb
+    from vllm.model_executor.models.config import Gemma4Config
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-    from . import _backend, _encoder
+    from . import _choice, _encoder
 
-    register_backend(AttentionBackendEnum.CUSTOM, _backend.PATH)
+    def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
+        """`wrapper` gets what it replaces as its first argument."""
+        stock = getattr(owner, name)
 
-    # Registering is not enough: the CPU platform passes over CUSTOM, and checks no backend against
-    # the model.
-    current_platform.get_attn_backend_cls = _backend.choose
-    current_platform.get_vit_attn_backend = _encoder.choose
+        @functools.wraps(stock)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(stock, *args, **kwargs)
 
-    # `CustomOp.register_oot` would miss subclasses, such as Whisper's encoder.
-    layer: Any = MMEncoderAttention
-    layer.forward_native = layer.forward_cpu = layer.forward_cuda = _encoder.forward
+        return lambda: setattr(owner, name, wrapped)
 
-    # vLLM keys its compiled graphs by these variables, and an encoder's graph holds its attention.
-    envs.environment_variables["REGARD_VLLM"] = lambda: True
+    custom = AttentionBackendEnum.CUSTOM
+    return [
+        lambda: register_backend(custom, _choice.path_of(_choice.RegardBackend)),
+        # A registered backend runs only if it is named, has no fallback, and is one class.
+        around(current_platform, "get_attn_backend_cls", _choice.decoder),
+        around(current_platform, "get_mla_prefill_backend_cls", _choice.latent_prefill),
+        around(current_platform, "get_vit_attn_backend", _choice.encoder_layout),
+        around(Gemma4Config, "verify_and_update_config", _choice.keep_backend_open),
+        # `CustomOp.register_oot` would miss subclasses, such as Whisper's encoder.
+        around(MMEncoderAttention, "__init__", _encoder.adopt),
+        *(
+            around(MMEncoderAttention, f"forward_{kind}", _encoder.forward)
+            for kind in ("native", "cpu", "cuda")
+        ),
+        around(ApplyRotaryEmb, "forward_cuda", _encoder.turn),
+        # vLLM keys its compiled graphs by these variables, and an encoder's holds its attention.
+        lambda: envs.environment_variables.update(REGARD_VLLM=lambda: True),
+    ]
 
 
 def _check_host() -> None:
     release = tuple(vllm.__version_tuple__[:2])
-    tested = ".".join(map(str, TESTED_RELEASE))
-    if release < TESTED_RELEASE:
-        raise RuntimeError(
-            f"REGARD_VLLM=1 needs vLLM {tested} or later; this is {vllm.__version__}"
-        )
+    if release < OLDEST_RELEASE:
+        raise NotImplementedError("it needs vLLM {}.{} or later".format(*OLDEST_RELEASE))
     if not (current_platform.is_cpu() or current_platform.is_cuda()):
-        raise RuntimeError(
-            f"REGARD_VLLM=1 needs vLLM's CPU or CUDA platform; this is "
-            f"{type(current_platform).__name__}"
+        raise NotImplementedError(
+            f"it needs the CPU or CUDA platform, not {type(current_platform).__name__}"
         )
-    if release > TESTED_RELEASE or not current_platform.is_cpu():
+    if release > NEWEST_TESTED_RELEASE:
         logger.warning_once(
-            "Regard's plugin is tested with vLLM %s on the CPU only; this is %s on %s.",
-            tested,
+            "Regard's plugin is tested with vLLM up to %d.%d; this is %s.",
+            *NEWEST_TESTED_RELEASE,
             vllm.__version__,
-            current_platform.device_type,
         )

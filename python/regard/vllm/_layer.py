@@ -20,6 +20,17 @@ FP8_DTYPES = {
 }
 
 
+def cache_scale(layer: Any, side: str) -> Tensor | float:
+    """A checkpoint's scale for "k" or "v": one for each head, or one number."""
+    for_heads: Tensor = getattr(layer, f"_{side}_scale")
+    return for_heads if for_heads.numel() > 1 else float(getattr(layer, f"_{side}_scale_float"))
+
+
+def is_scaled(own: dict[str, Any]) -> bool:
+    scales = own.get("k_scale", 1.0), own.get("v_scale", 1.0)
+    return any(isinstance(scale, Tensor) or scale != 1 for scale in scales)
+
+
 class RegardAttention(AttentionImpl):
     """vLLM makes one for each layer, with these arguments in this order."""
 
@@ -108,50 +119,82 @@ class RegardAttention(AttentionImpl):
         if batch is None:  # vLLM is measuring memory, and has no cache yet.
             return output.zero_()
 
-        keys: dict[str, Any]
+        query, out = query[: batch.tokens], output[: batch.tokens]
         if self.has_cache:
             key, value = self._split(kv_cache)
-            keys = {
-                "block_table": batch.block_table,
-                "seq_lens": batch.seq_lens,
-                "max_seqlen_k": batch.max_seqlen_k,
-                **self._scales(layer),
-            }
         else:
             key, value = key[: batch.tokens], value[: batch.tokens]
-            keys = {"max_seqlen_k": batch.max_seqlen_q}
-        if self.alibi_slopes is not None:
+        if self.alibi_slopes is not None and self.alibi_slopes.device != query.device:
             self.alibi_slopes = self.alibi_slopes.to(query.device)
 
-        causal = batch.causal and self.attn_type == "decoder"
-        regard.attention(
-            query[: batch.tokens],
-            key,
-            value,
-            out=output[: batch.tokens],
-            cu_seqlens_q=batch.cu_seqlens_q,
-            max_seqlen_q=batch.max_seqlen_q,
-            attn_type=self.attn_type,
-            causal=causal,
-            scale=self.scale,
-            window=self.window,
-            softcap=self.softcap,
-            alibi_slopes=self.alibi_slopes,
-            sinks=self.sinks,
-            prefix_ranges=batch.prefix_ranges,
-            batch_invariant=self.batch_invariant,
-            **keys,
+        own = {
+            "scale": self.scale,
+            "softcap": self.softcap,
+            "alibi_slopes": self.alibi_slopes,
+            "sinks": self.sinks,
+            **self._scales(layer),
+        }
+        images = batch.images if getattr(layer, "use_mm_prefix", True) else None
+        clamps = bool(images and self.window and layer.mm_prefix_clamp_sliding_window)
+        kind = (
+            (query.shape, key.shape, value.shape, key.dtype, self.attn_type, self.window),
+            (images is None, clamps, is_scaled(own), *(each is None for each in own.values())),
         )
+
+        def common() -> regard.Options:
+            options: regard.Options = {
+                "attn_type": self.attn_type,
+                "causal": batch.causal and self.attn_type == "decoder",
+                "window": self.window,
+                "batch_invariant": self.batch_invariant,
+            }
+            if not self.has_cache:
+                bound = batch.max_seqlen_q
+                return options | {
+                    "cu_seqlens_q": batch.cu_seqlens_q,
+                    "max_seqlen_q": bound,
+                    "max_seqlen_k": bound,
+                }
+            if images is not None:
+                options["prefix_ranges"] = images.from_queries if clamps else images.whole
+            return options | batch.paged()
+
+        batch.plan(self, kind, own, (query, key, value), common)(query, key, value, out=out)
+        if clamps:
+            self._redo_long_images(batch, (query, key, value), out, own)
         return output
+
+    def _redo_long_images(
+        self, batch: Batch, arrays: tuple[Tensor, Tensor, Tensor], out: Tensor, own: dict[str, Any]
+    ) -> None:
+        """An image's token sees on to the image's end, and back only as far as its window."""
+        assert batch.images is not None
+        assert self.window is not None
+        query, key, value = arrays
+        for image in batch.images.listed:
+            if image.rows.stop - image.rows.start > self.window[0] + 1:
+                regard.attention(
+                    query[None, image.rows],
+                    key,
+                    value,
+                    out=out[None, image.rows],
+                    block_table=batch.block_table[None, image.request],
+                    seq_lens=batch.seq_lens.new_full((1,), image.end),
+                    max_seqlen_k=image.end,
+                    attn_type="decoder",
+                    causal=False,
+                    window=(self.window[0], -1),
+                    batch_invariant=self.batch_invariant,
+                    **own,
+                )
 
     def _split(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
         """View `[blocks, kv_heads, block_size, key then value]` as Regard's two paged arrays."""
-        if self.fp8_dtype is not None:
-            kv_cache = kv_cache.view(self.fp8_dtype)
-        pages = kv_cache.transpose(1, 2)
+        pages = kv_cache if self.fp8_dtype is None else kv_cache.view(self.fp8_dtype)
+        pages = pages.transpose(1, 2)
         return pages[..., : self.head_size], pages[..., self.head_size :]
 
     def _scales(self, layer: Any) -> dict[str, Any]:
         if self.fp8_dtype is None:
             return {}
-        return {"k_scale": layer._k_scale_float, "v_scale": layer._v_scale_float}
+        return {"k_scale": cache_scale(layer, "k"), "v_scale": cache_scale(layer, "v")}

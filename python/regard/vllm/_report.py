@@ -15,7 +15,9 @@ logger = init_logger("vllm.regard")
 def check_and_report(config: regard.Config) -> None:
     """Log the backend for a kind of layer, or raise `regard.Unsupported` with the report."""
     choice = regard.select(config, current_platform.device_type)
-    kind = "multimodal encoder" if config.vision else config.attn_type
+    kind = (
+        "multimodal encoder" if config.vision else "latent" if config.use_mla else config.attn_type
+    )
     logger.info(
         "Using Regard's %s backend for %s attention (head size %d, %s).",
         choice.backend,

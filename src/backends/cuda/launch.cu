@@ -54,6 +54,10 @@ class CudaPlan final : public Plan {
     planned_.prepare(memory, stream);
   }
 
+  bool reads_schedule_of(const Plan& leader) const override {
+    return planned_.runs_as(dynamic_cast<const CudaPlan&>(leader).planned_);
+  }
+
   static const Variant& floats() { return menu().variants.back(); }
 
   void launch(const Tensors& tensors, const Execution& execution) const override {

@@ -145,6 +145,10 @@ class HopperPlan final : public Plan {
     passes_.prepare(memory, stream);
   }
 
+  bool reads_schedule_of(const Plan& leader) const override {
+    return passes_.runs_as(dynamic_cast<const HopperPlan&>(leader).passes_);
+  }
+
   void launch(const Tensors& tensors, const Execution& execution) const override {
     const CurrentDevice current(passes_.context());
     Params params = params_;

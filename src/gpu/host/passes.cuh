@@ -36,6 +36,10 @@ class Passes {
 
   const Context& context() const { return context_; }
   const Variant& variant() const { return *candidate_.variant; }
+  bool runs_as(const Passes& other) const {
+    return candidate_.variant == other.candidate_.variant &&
+           candidate_.split == other.candidate_.split;
+  }
   std::size_t schedule_bytes() const { return maker_ ? maker_->bytes() : 0; }
   std::size_t workspace_bytes(bool prepared) const { return spread(prepared).workspace_bytes; }
   std::size_t workspace_bytes() const {
