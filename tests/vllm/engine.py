@@ -156,6 +156,9 @@ class Probe:
             )
             self.seen_profile.start()
 
+    def gpu_megabytes(self):
+        return torch.cuda.memory_allocated() / 1e6 if ON_GPU else 0
+
     def attention_seen(self):
         kernels = {}
         if ON_GPU:
@@ -192,6 +195,14 @@ def _serve(environment, arguments, rounds, sampling):
         llm.llm_engine.engine_core.shutdown()
     calls = [Call(kind, set(options), *rest) for kind, options, *rest in calls]
     return Run(outputs, calls, stock_calls, Counter(kernels), metrics)
+
+
+def graphs(mode, **more):
+    """Arguments for CUDA graphs of a model that is not compiled."""
+    if not ON_GPU:  # vLLM's rotary kernel for the CPU misreads a latent layer's strides.
+        return {"compilation_config": {"custom_ops": ["none"]}}
+    config = {"mode": "NONE", "cudagraph_mode": mode, "cudagraph_capture_sizes": [2, 8, 32]}
+    return {"enforce_eager": False, "compilation_config": config | more}
 
 
 def start(model, *rounds, regard=True, sampling=(), environment=(), **arguments):

@@ -1,6 +1,7 @@
 """Small models with random weights, saved as vLLM loads them."""
 
 import numpy as np
+import safetensors.torch
 import torch
 import transformers
 from PIL import Image
@@ -30,6 +31,12 @@ def save(folder, model_class, config):
     model = model_class(config).eval()
     model.save_pretrained(folder)
     return model
+
+
+def rename(folder, old, new):
+    file = folder / "model.safetensors"
+    weights = safetensors.torch.load(file.read_bytes())
+    safetensors.torch.save_file({name.replace(old, new): w for name, w in weights.items()}, file)
 
 
 def token_prompts(*lengths):

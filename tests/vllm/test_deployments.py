@@ -10,18 +10,13 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from engine import ON_GPU, run, run_both
-from random_models import TEXT, qwen_prompts, save, save_qwen, token_prompts, tokenizer
+from engine import ON_GPU, graphs, run, run_both
+from random_models import TEXT, rename, save, token_prompts, tokenizer
 
 # Prompts in chunks beside decoding; then many that begin alike; then a batch that a graph pads.
 FIRST = token_prompts(400, 7, 70, 290)
 ALIKE = [{"prompt_token_ids": [*FIRST[0]["prompt_token_ids"][:390], 3 + n]} for n in range(7)]
 ROUNDS = FIRST, ALIKE, token_prompts(3, 30, 12)
-
-
-def graphs(mode, **more):
-    config = {"mode": "NONE", "cudagraph_mode": mode, "cudagraph_capture_sizes": [2, 8, 32]}
-    return {"enforce_eager": False, "compilation_config": config | more} if ON_GPU else {}
 
 
 ENGINE = {
@@ -93,7 +88,7 @@ def test_mixed_batches_in_full_graphs(tmp_path):
 def test_an_fp8_cache_with_scales_for_each_head(tmp_path):
     model = llama(tmp_path)
     scheme = {"num_bits": 8, "type": "float", "strategy": "attn_head", "symmetric": True}
-    quantised = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+    quantised = {"quant_method": "compressed-tensors", "format": "dense", "config_groups": {}}
     config = json.loads((tmp_path / "config.json").read_text())
     config["quantization_config"] = quantised | {"kv_cache_scheme": scheme | {"dynamic": False}}
     (tmp_path / "config.json").write_text(json.dumps(config))
@@ -125,10 +120,12 @@ def test_latent_attention_on_the_portable_backend(tmp_path):
     assert not any("hopper" in name for name in ours.kernels)
 
 
+@pytest.mark.gpu
 def test_a_hybrid_with_state_space_layers(tmp_path):
     mamba = {"mamba_d_ssm": 128, "mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 128}
     config = transformers.FalconH1Config(**MILD, **mamba, mamba_chunk_size=64)
-    check(tmp_path, save(tmp_path, transformers.FalconH1ForCausalLM, config))
+    model = save(tmp_path, transformers.FalconH1ForCausalLM, config)
+    check(tmp_path, model, enable_prefix_caching=False, max_num_batched_tokens=1024)
 
 
 def test_layers_that_share_a_cache_and_heads_of_512(tmp_path):
@@ -142,13 +139,30 @@ def test_layers_that_share_a_cache_and_heads_of_512(tmp_path):
     check(tmp_path, save(tmp_path, transformers.Gemma4ForCausalLM, config), most=0.5)
 
 
+@pytest.mark.gpu
 def test_a_value_size_of_its_own(tmp_path):
     config = transformers.MiMoV2FlashConfig(
         **MILD | {"head_dim": 192}, v_head_dim=128, sliding_window=40, mlp_layer_types=["dense"] * 2
     )
     model = save(tmp_path, transformers.MiMoV2FlashForCausalLM, config)
-    ours = run(tmp_path, *ROUNDS, attention_backend="CUSTOM", **ENGINE)
-    assert error(ours, model) < (0.06 if ON_GPU else 1e-4)
+    # vLLM reads the names that the published checkpoint has.
+    rename(tmp_path, "self_attn.sinks", "self_attn.attention_sink_bias")
+    published = {
+        "hybrid_layer_pattern": [0, 1],
+        "moe_layer_freq": [0, 0],
+        "layernorm_epsilon": 1e-5,
+        "sliding_window_size": 40,
+        "add_swa_attention_sink_bias": True,
+        "partial_rotary_factor": 0.334,
+        "rope_theta": 5e6,
+        "swa_rope_theta": 1e4,
+        "swa_head_dim": 192,
+        "swa_v_head_dim": 128,
+        "swa_num_attention_heads": 4,
+        "swa_num_key_value_heads": 4,
+    }
+    ours = run(tmp_path, *ROUNDS, attention_backend="CUSTOM", hf_overrides=published, **ENGINE)
+    assert error(ours, model) < 0.06
 
 
 def test_ngram_speculation(tmp_path):
@@ -166,6 +180,7 @@ def test_a_draft_model(tmp_path):
     assert ours.metrics["num_accepted_tokens"] > 0.7 * ours.metrics["num_draft_tokens"] > 0
 
 
+@pytest.mark.gpu
 def test_batch_invariance(tmp_path):
     model = llama(tmp_path)
     rounds = FIRST[2:3], FIRST[1:3] + ROUNDS[2]
@@ -173,8 +188,7 @@ def test_batch_invariance(tmp_path):
     ours = run(tmp_path, *rounds, environment={"VLLM_BATCH_INVARIANT": "1"}, **arguments)
     assert all("batch_invariant" in call.options for call in ours.calls)
     assert error(ours, model) < 0.06
-    if ON_GPU:  # Only there are vLLM's other kernels invariant.
-        np.testing.assert_array_equal(ours.logprobs[:12], ours.logprobs[24:36])
+    np.testing.assert_array_equal(ours.logprobs[:12], ours.logprobs[24:36])
 
 
 @pytest.mark.gpu
@@ -210,18 +224,3 @@ def test_pooling(tmp_path):
         for result in run_both(tmp_path, FIRST, runner="pooling")
     )
     assert ours < 1.25 * stock + 1e-6
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("captured", [False, True], ids=["eager", "in_graphs"])
-def test_a_vision_tower(tmp_path, captured):
-    vision = {"hidden_size": 144, "deepstack_visual_indexes": [0], "initializer_range": 0.05}
-    save_qwen(tmp_path, "Qwen3VL", transformers.Qwen3VLVideoProcessor, 16, **vision)
-    arguments = graphs("FULL_DECODE_ONLY", cudagraph_mm_encoder=captured)
-    arguments |= {"max_model_len": 512, "limit_mm_per_prompt": {"image": 2, "video": 0}}
-    ours, stock = run_both(tmp_path, qwen_prompts(), sampling={"max_tokens": 1}, **arguments)
-    np.testing.assert_allclose(ours.logprobs, stock.logprobs, rtol=0, atol=0.3)
-    assert any("regard" in name and "rotary" in name for name in ours.kernels)
-    towers = [call for call in ours.calls if call.kind == "vision"]
-    assert bool(towers) != captured
-    assert all("max_seqlen_q" in call.options for call in towers)

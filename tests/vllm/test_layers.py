@@ -142,11 +142,11 @@ def test_images_in_a_window(window, clamps):
 
 def test_a_decoding_steps_image_ranges_keep_their_address():
     making = builder(images=True)
-    first = making.build(0, step([1, 1], [9, 5], mm_req_doc_ranges={0: [(0, 1), (4, 8)]})).images
-    assert first.whole.tolist() == [[[4, 9]], [[0, 0]]]
-    second = making.build(0, step([1, 1], [10, 6], mm_req_doc_ranges={0: [(4, 8)]})).images
-    assert second.whole.data_ptr() == first.whole.data_ptr()
-    assert not first.whole.any()
+    first = making.build(0, step([1, 1], [9, 5], mm_req_doc_ranges={0: [(0, 1), (4, 8)]}))
+    assert first.mm_prefix_range.whole.tolist() == [[[4, 9]], [[0, 0]]]
+    second = making.build(0, step([1, 1], [10, 6], mm_req_doc_ranges={0: [(4, 8)]}))
+    assert second.mm_prefix_range.whole.data_ptr() == first.mm_prefix_range.whole.data_ptr()
+    assert not first.mm_prefix_range.whole.any()
 
 
 def test_layers_share_a_preparation_and_repeat_it_in_each_pass(monkeypatch):
@@ -183,7 +183,9 @@ def test_sparse_latent_attention(fp8):
     with set_current_vllm_config(VllmConfig()):
         impl = _choice.SparseLatentBackend.get_impl_cls()(
             **{"num_heads": HEADS, "head_size": 40, "scale": 0.2, "num_kv_heads": 1, **sizes},
-            **{"kv_cache_dtype": "fp8" if fp8 else "auto", "attn_type": "decoder", "v_head_dim": 8},
+            kv_cache_dtype="fp8" if fp8 else "auto",
+            attn_type="decoder",
+            v_head_dim=8,
             **dict.fromkeys([*unused.split(), "kv_b_proj"]),
             topk_indices_buffer=torch.cat([picks, picks]),
         )

@@ -2,11 +2,10 @@
 
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 import transformers
 from engine import assert_same_text, run, run_both, start
-from random_models import SPREAD, TEXT, images, qwen_prompts, save, save_qwen, tokenizer
+from random_models import SPREAD, TEXT, images, qwen_prompts, rename, save, save_qwen, tokenizer
 
 pytestmark = pytest.mark.cpu
 
@@ -78,12 +77,7 @@ def gemma3(tmp_path_factory):
     torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=SPREAD)
     model.save_pretrained(folder)
     # vLLM wants the tower's names as published checkpoints have them.
-    file = folder / "model.safetensors"
-    weights = safetensors.torch.load(file.read_bytes())
-    safetensors.torch.save_file(
-        {k.replace("vision_tower.", "vision_tower.vision_model."): v for k, v in weights.items()},
-        file,
-    )
+    rename(folder, "vision_tower.", "vision_tower.vision_model.")
     processor = transformers.Gemma3Processor(
         transformers.Gemma3ImageProcessor(size={"height": 112, "width": 112}),
         tokenizer(

@@ -74,7 +74,7 @@ class RegardBackend(AttentionBackend):
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
-        # Any size is right. But a hybrid model takes the least that fits, and a GPU loads these best.
+        # Any size is right, but a hybrid model takes the least that fits. A GPU loads these best.
         return [MultipleOf(1 if current_platform.is_cpu() else 16)]
 
     @classmethod

@@ -21,7 +21,7 @@ class Batch:
     seq_lens: Tensor
     max_seqlen_k: int
     block_table: Tensor
-    images: Images | None = None
+    mm_prefix_range: Images | None = None  # Gemma 4 clears it for some layers, by this name.
     slot_mapping: Tensor | None = (
         None  # vLLM's cross attention replaces and reads it, by this name.
     )
@@ -53,15 +53,16 @@ class Batch:
         The first layer of a kind prepares each time that it runs. So a graph of the model holds the
         preparation, and a replay needs nothing from the host.
         """
+        q, k, v = arrays
         key = tuple(id(value) if isinstance(value, Tensor) else value for value in own.values())
         plans = self._kinds.get(kind)
         if plans is None:
-            leader = regard.plan(*arrays, **common(), **own)
+            leader = regard.plan(q, k, v, **common(), **own)
             plans = self._kinds[kind] = _Plans(layer, leader, {key: leader})
         if plans.first_layer is layer:
             plans.leader.prepare()
         if key not in plans.all:
-            plans.all[key] = regard.plan(*arrays, **common(), **own)
+            plans.all[key] = regard.plan(q, k, v, **common(), **own)
             plans.all[key].follow(plans.leader)
         return plans.all[key]
 

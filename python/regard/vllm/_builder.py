@@ -23,7 +23,7 @@ def batch_of(step: Any, images: Images | None = None) -> Batch:
         seq_lens=step.seq_lens,
         max_seqlen_k=step.max_seq_len,
         block_table=step.block_table_tensor,
-        images=images,
+        mm_prefix_range=images,
         slot_mapping=step.slot_mapping,
     )
 

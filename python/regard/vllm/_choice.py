@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from vllm.config import get_current_vllm_config_or_none
 from vllm.platforms import current_platform
+from vllm.v1.attention.backend import AttentionType
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 import regard
@@ -44,9 +45,8 @@ def decoder(
         if asked.use_sparse
         else LatentBackend
     )
-    kind = (
-        f"{'latent' if asked.use_mla else asked.attn_type} attention (head size {asked.head_size})"
-    )
+    name = "latent" if asked.use_mla else AttentionType(asked.attn_type).value
+    kind = f"{name} attention (head size {asked.head_size})"
     if selected_backend not in (None, CUSTOM):
         _leave(kind, f"the backend is set to {selected_backend.name}")
         return stock(selected_backend, attn_selector_config=asked, **more)
@@ -117,7 +117,7 @@ def takes_encoder(layer: Any) -> bool:
 
 
 def keep_backend_open(stock: Callable[[Any], None], vllm_config: Any) -> None:
-    """Gemma 4 names Triton's backend, so as to have one for both of its head sizes. So has Regard."""
+    """Gemma 4 names Triton's backend, to have one for both of its head sizes. So has Regard."""
     attention = vllm_config.attention_config
     was_open = attention.backend is None
     stock(vllm_config)

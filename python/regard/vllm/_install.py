@@ -41,6 +41,7 @@ def _changes() -> list[Callable[[], object]]:
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
     from . import _choice, _encoder
+    from ._backend import RegardBackend
 
     def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
         """`wrapper` gets what it replaces as its first argument."""
@@ -54,7 +55,7 @@ def _changes() -> list[Callable[[], object]]:
 
     custom = AttentionBackendEnum.CUSTOM
     return [
-        lambda: register_backend(custom, _choice.path_of(_choice.RegardBackend)),
+        lambda: register_backend(custom, _choice.path_of(RegardBackend)),
         # A registered backend runs only if it is named, has no fallback, and is one class.
         around(current_platform, "get_attn_backend_cls", _choice.decoder),
         around(current_platform, "get_mla_prefill_backend_cls", _choice.latent_prefill),

@@ -125,7 +125,8 @@ class LatentAttention(MLACommonImpl):
         _, scale, *_ = more
         scales: Any = dict.fromkeys(("k_scale", "v_scale"), scale.view(1)) if self.fp8_dtype else {}
         tokens = len(slot_mapping)
-        parts = self._pages(kv_cache).split([self.kv_lora_rank, self.qk_rope_head_dim], dim=-1)
+        pages = self._pages(kv_cache)
+        parts = pages[..., : self.kv_lora_rank], pages[..., self.kv_lora_rank :]
         regard.write_kv(kv_c_normed[:tokens, None], k_pe[:tokens], *parts, slot_mapping, **scales)
 
     def forward_mqa(
@@ -169,7 +170,7 @@ class SparseLatentAttention(LatentAttention):
     def __init__(
         self, topk_indices_buffer: Tensor | None, index_group_builder: Any = None, **arguments: Any
     ) -> None:
-        # The group converts indices to slots, which Regard does not need. vLLM binds a shared cache.
+        # The group turns indices into slots, which Regard does not need. vLLM binds a shared cache.
         super().__init__(**arguments | {"kv_sharing_target_layer_name": None})
         if topk_indices_buffer is None:
             topk_indices_buffer = self.indexer.topk_indices_buffer

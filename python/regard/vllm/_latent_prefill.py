@@ -11,7 +11,7 @@ import regard
 
 
 class LatentPrefill(MLAPrefillBackend):
-    """vLLM calls it on the new tokens and on each chunk of the cached ones, and joins the results."""
+    """vLLM calls it on the new tokens and on each chunk of cached ones, and joins the results."""
 
     supported_dtypes: ClassVar = [torch.float32, torch.float16, torch.bfloat16]
 

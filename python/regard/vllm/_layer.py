@@ -134,7 +134,7 @@ class RegardAttention(AttentionImpl):
             "sinks": self.sinks,
             **self._scales(layer),
         }
-        images = batch.images if getattr(layer, "use_mm_prefix", True) else None
+        images = batch.mm_prefix_range if getattr(layer, "use_mm_prefix", True) else None
         clamps = bool(images and self.window and layer.mm_prefix_clamp_sliding_window)
         kind = (
             (query.shape, key.shape, value.shape, key.dtype, self.attn_type, self.window),
@@ -168,10 +168,10 @@ class RegardAttention(AttentionImpl):
         self, batch: Batch, arrays: tuple[Tensor, Tensor, Tensor], out: Tensor, own: dict[str, Any]
     ) -> None:
         """An image's token sees on to the image's end, and back only as far as its window."""
-        assert batch.images is not None
+        assert batch.mm_prefix_range is not None
         assert self.window is not None
         query, key, value = arrays
-        for image in batch.images.listed:
+        for image in batch.mm_prefix_range.listed:
             if image.rows.stop - image.rows.start > self.window[0] + 1:
                 regard.attention(
                     query[None, image.rows],

@@ -1,6 +1,6 @@
 """Times a vLLM engine on the CPU, with Regard and with the stock backend.
 
-    build/vllm/venv/bin/python bench/vllm_engine.py [--only NAME ...] [--dtype bfloat16]
+    build/vllm/venv/bin/python bench/vllm_cpu.py [--only NAME ...] [--dtype bfloat16]
 
 `make test-vllm` makes that environment. Both engines are loaded, each in its own process. They take
 turns and each keeps its best time, so that other load on the machine favours neither.

@@ -1,0 +1,1 @@
+"""Full-size vLLM engines with random weights, and the work that they are timed on."""

@@ -1,0 +1,70 @@
+"""Times vLLM engines on a GPU, with the stock attention and with Regard's, in turns.
+
+Each engine has its own process, and vLLM's default compilation and CUDA graphs. The models that are
+named are loaded together: llama needs 52 GB, llama-fp8 42, latent 18 and tower 8.
+"""
+
+import argparse
+import contextlib
+import multiprocessing
+import os
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from engines import work
+from engines.models import MODELS
+from harness.table import Table, number
+
+ENVIRONMENT = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+STEPS = [work.Decoding(1, 960), work.Decoding(64, 960), work.Decoding(8, 7900)]
+ROWS: dict[str, list[work.Decoding | work.FirstToken]] = {
+    "llama": [*STEPS, work.Decoding(64, 256, shared=8192), work.FirstToken(words=8000)],
+    "llama-fp8": [*STEPS],
+    "latent": [*STEPS],
+    "tower": [work.FirstToken(side=2048)],
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+", choices=MODELS)
+    names = dict.fromkeys(parser.parse_args().models)
+    os.environ.update(ENVIRONMENT)
+    spawning = multiprocessing.get_context("spawn")
+    with contextlib.ExitStack() as stack:
+        folders = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        sides, starting = {}, []
+        for name in names:
+            arguments = MODELS[name](folders / name)
+            sides[name] = [stack.enter_context(ProcessPoolExecutor(1, spawning)) for _ in range(2)]
+            for side, ours in zip(sides[name], (False, True), strict=True):
+                starting.append(side.submit(work.start, str(folders / name), arguments, ours))
+        for engine in starting:
+            engine.result()
+        rows = [(name, row) for name in names for row in ROWS[name]]
+        # The profiler comes last, since it slows every later launch.
+        whole, attention = (
+            [
+                [side.submit(row.measure, profiled).result() for side in sides[name]]
+                for name, row in rows
+            ]
+            for profiled in (False, True)
+        )
+        columns = ["Stock, ms", "Regard, ms", "Ratio", "Stock's attention", "Regard's", "Its ratio"]
+        table = Table(["Model", "Work", *columns], [], markdown=True)
+        for (name, row), *pairs in zip(rows, whole, attention, strict=True):
+            cells = (number(x, 2) for stock, ours in pairs for x in (stock, ours, stock / ours))
+            table.add([name, str(row), *cells])
+
+
+if __name__ == "__main__":
+    main()
