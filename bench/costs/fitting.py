@@ -64,8 +64,7 @@ class Model:
         timed = [(n, name) for n, sample in enumerate(samples) for name in sample.microseconds]
         self._points = [(samples[n].known, samples[n].known.names.index(name)) for n, name in timed]
         self._tile = np.array([self.names.index(name.removesuffix("+split")) for _, name in timed])
-        if untimed := set(range(len(self.names))) - set(self._tile):
-            raise ValueError(f"no row ran on the tile {self.names[min(untimed)]}; time more rows")
+        self.untimed = [name for n, name in enumerate(self.names) if n not in self._tile]
         self.row = np.array([n for n, _ in timed])
         self.measured = np.array([1e3 * samples[n].microseconds[name] for n, name in timed])
         self.best = np.array([1e3 * min(sample.microseconds.values()) for sample in samples])
@@ -120,7 +119,12 @@ def fit(backend: str, samples: list[Sample]) -> tuple[dict[str, list[float]], li
     error = np.median(np.abs(model.errors(logs)))
     print(f"{backend}: {len(best)} timings of {len(samples)} rows, typically off by {error:.0%}")
     own, common = model.constants(logs)
-    return dict(zip(model.names, own, strict=True)), common
+    fitted = dict(zip(model.names, own, strict=True))
+    for tile in tiles.variants(backend):
+        if tile["name"] in model.untimed:
+            print(f"{backend}: no row ran on the tile {tile['name']}, so it keeps its constants")
+            fitted[tile["name"]] = list(tile["costs"])
+    return fitted, common
 
 
 def write_header(backend: str, own: dict[str, list[float]], common: list[float]) -> None:

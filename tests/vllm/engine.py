@@ -148,9 +148,10 @@ class Probe:
             plan(*arrays, **options), functools.partial(note_regard, **options)
         )
         watch(regard, "attention", note_regard)
-        watch(_custom_ops, "cpu_attention_with_kv_cache", note_stock)
         watch(vit_attn_wrappers, "apply_sdpa", note_stock)
-        if ON_GPU:
+        if not ON_GPU:
+            watch(_custom_ops, "cpu_attention_with_kv_cache", note_stock)
+        else:
             self.seen_profile = torch.profiler.profile(
                 activities=[torch.profiler.ProfilerActivity.CUDA]
             )

@@ -21,7 +21,7 @@ inline constexpr int kWideBytes = kWideChannels * kElementBytes;
 enum class Kind : std::uint8_t {
   plain,   // Rows are consecutive queries of one head, and keys are consecutive tokens.
   packed,  // Rows are the heads of a group, query after query. Takes any keys and options.
-  direct,  // Likewise, in far fewer instructions, without the copy engine or `wgmma`.
+  direct,  // Likewise, in far fewer instructions, without the copy engine.
   wide,    // As packed, but two warpgroups share the channels of the same rows.
   latent,  // As wide, and the values lie in the keys.
 };

@@ -44,9 +44,10 @@ def test_the_fit_finds_the_times_again(samples):
     assert np.median(np.abs(fitting.Model(BACKEND, samples).errors(logs))) < 0.02
 
 
-def test_a_tile_that_never_ran_is_named(samples):
-    with pytest.raises(ValueError, match=r"no row ran on the tile \w+-\d+"):
-        fitting.fit(BACKEND, samples[:1])
+def test_a_tile_that_never_ran_is_named_and_kept(samples, capsys):
+    own, _ = fitting.fit(BACKEND, samples[:1])
+    assert "no row ran on the tile wide-1024-16x16" in capsys.readouterr().out
+    assert own["wide-1024-16x16"] == COSTS["wide-1024-16x16"]
 
 
 def test_the_header_is_written_as_it_is_kept(tmp_path, monkeypatch):

@@ -85,6 +85,34 @@ def test_a_replay_follows_each_preparation(backend, kind, together):
             backend.verify(problem, result)
 
 
+@pytest.mark.parametrize("kind", ["decode", "mixed"])
+def test_a_follower_has_its_own_scale_and_each_schedule_of_its_leader(backend, kind):
+    room = requests(backend, [(60 if kind == "mixed" else 1, 6000)] + [(1, 40)] * 5)
+    queries, keys = room.q_lens[0], room.k_lens[0]
+    problem = paged(room, filler=0.5, max_seqlen_q=queries)
+    refill(problem, [(1, 3)] + [(0, 0)] * 5)
+    scaled = problem.with_options(scale=0.05)
+    leader, follower = backend.prepared(problem), backend.plan(scaled, scaled.new_out())
+    follower.follow(leader)
+    for lengths in ([(1, keys), (1, 0), (1, 30)] * 2, [(queries, keys - 1)] + [(1, 5)] * 5):
+        refill(problem, lengths)
+        leader.prepare()
+        backend.verify(scaled, backend.run_plan(follower, scaled))
+        backend.verify(problem, backend.run_plan(leader, problem))
+
+
+def test_a_plan_follows_only_a_prepared_plan_of_the_same_step(backend):
+    problem = paged(requests(backend, MIXED))
+    leader = backend.prepared(problem)
+    with pytest.raises(ValueError, match="the plan to follow has not been prepared"):
+        backend.plan(problem).follow(backend.plan(problem))
+    with pytest.raises(ValueError, match="has been prepared cannot follow"):
+        backend.prepared(problem).follow(leader)
+    other = problem.with_options(block_table=problem.options["block_table"].clone())
+    with pytest.raises(ValueError, match="their block tables differ"):
+        backend.plan(other).follow(leader)
+
+
 def test_one_schedule_serves_two_streams_at_once(backend):
     problem = step(backend, GROUPS, return_lse=False)
     plan, device = backend.prepared(problem), getattr(torch, backend.device)

@@ -97,7 +97,7 @@ def nested(depth):
         (LLAMA | {"hidden_size": float("nan")}, "hidden_size is NaN; it must be"),
         (LLAMA | {"num_key_value_heads": 5}, "num_key_value_heads is 5; it must divide the 32"),
         (LLAMA | {"n_head": 16}, "num_attention_heads is 32; n_head, which means the same, is 16"),
-        (LLAMA | {"head_dim": 1024}, "for the full layers, head_size is 1024; it must be 1 to"),
+        (LLAMA | {"head_dim": 2048}, "for the full layers, head_size is 2048; it must be 1 to"),
         (LLAMA | {"torch_dtype": "int8"}, 'torch_dtype is "int8"; attention cannot run in that'),
         (LLAMA | {"dtype": "\ud800"}, "attention cannot run in that"),
         (LLAMA | {"model_type": 3}, "model_type is 3; it must be a string"),
