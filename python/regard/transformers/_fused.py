@@ -1,4 +1,4 @@
-"""Turns q and k in one kernel, in the towers whose layers are written as Qwen3-VL's are."""
+"""Turns q and k in one kernel, in tower layers that are written as Qwen3-VL's or Pixtral's."""
 
 import ast
 import inspect
@@ -15,6 +15,7 @@ from ._attention import attend_packed
 from ._layers import PACKED
 from ._private import calls_the_interface, implementation, implementation_of
 from ._run import refuse_dropout
+from ._towers import packed_attention_forward
 
 
 def _statements(definition: ast.FunctionDef) -> list[str]:
@@ -23,7 +24,7 @@ def _statements(definition: ast.FunctionDef) -> list[str]:
 
 
 @cache
-def _recipe(layer_class: type) -> dict[str, list[str]] | None:
+def _recipe(layer_class: type, rotation: str) -> dict[str, list[str]] | None:
     """The code of the layer, of its rotation, and of the tables that hold each angle twice."""
     try:
         file = ast.parse(inspect.getsource(sys.modules[layer_class.__module__]))
@@ -32,7 +33,7 @@ def _recipe(layer_class: type) -> dict[str, list[str]] | None:
     recipe = {}
     for item in file.body:
         if isinstance(item, ast.FunctionDef):
-            if item.name in ("apply_rotary_pos_emb_vision", "rotate_half"):
+            if item.name in (rotation, "rotate_half"):
                 recipe[item.name] = _statements(item)
         elif isinstance(item, ast.ClassDef):
             methods = [x for x in item.body if isinstance(x, ast.FunctionDef)]
@@ -46,11 +47,14 @@ def _recipe(layer_class: type) -> dict[str, list[str]] | None:
     return recipe
 
 
-def _is_as_qwen(layer_class: type) -> bool:
-    from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionAttention
+def _is_as(layer_class: type, known_class: type, rotation: str) -> bool:
+    recipe = _recipe(layer_class, rotation)
+    return recipe is not None and recipe == _recipe(known_class, rotation)
 
-    recipe = _recipe(layer_class)
-    return recipe is not None and recipe == _recipe(Qwen3VLVisionAttention)
+
+def _turned(q: Tensor, k: Tensor, tables: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    cos, sin = (table[:, : q.shape[-1] // 2] for table in tables)
+    return regard.rotary(q, k, cos, sin)
 
 
 class _Fused(StandIn):
@@ -70,14 +74,40 @@ class _Fused(StandIn):
             )
         refuse_dropout(layer.attention_dropout if layer.training else 0)
         q, k, v = layer.qkv(hidden_states).unflatten(-1, (3, layer.num_heads, -1)).unbind(1)
-        cos, sin = (table[:, : q.shape[-1] // 2] for table in position_embeddings)
-        q, k = regard.rotary(q, k, cos, sin)
+        q, k = _turned(q, k, position_embeddings)
         return layer.proj(attend_packed(layer, q, k, v, cu_seqlens, max_seqlen).flatten(1))
+
+
+class _AsPixtral(StandIn):
+    def call(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        position_embeddings: Any = None,
+        **keywords: Any,
+    ) -> Any:
+        layer = self.module
+        if implementation(layer.config) != PACKED or keywords.get("output_attentions"):
+            return self.original(hidden_states, attention_mask, position_embeddings, **keywords)
+        q, k, v = (
+            project(hidden_states).unflatten(-1, (layer.num_heads, -1))
+            for project in (layer.q_proj, layer.k_proj, layer.v_proj)
+        )
+        heads_first = (x.transpose(1, 2) for x in (*_turned(q, k, position_embeddings), v))
+        keywords |= {"dropout": layer.dropout if layer.training else 0, "scaling": layer.scaling}
+        out, _ = packed_attention_forward(layer, *heads_first, attention_mask, **keywords)
+        return layer.o_proj(out.flatten(2)), None
 
 
 def fuse_rotations(model: nn.Module) -> None:
     """In the packed towers."""
     for layer in model.modules():
-        name = implementation_of(layer)
-        if name == PACKED and calls_the_interface(layer) and _is_as_qwen(type(layer)):
+        if implementation_of(layer) != PACKED or not calls_the_interface(layer):
+            continue
+        from transformers.models.pixtral.modeling_pixtral import PixtralAttention
+        from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionAttention
+
+        if _is_as(type(layer), Qwen3VLVisionAttention, "apply_rotary_pos_emb_vision"):
             _Fused.on(layer)
+        elif _is_as(type(layer), PixtralAttention, "apply_rotary_pos_emb"):
+            _AsPixtral.on(layer)

@@ -158,6 +158,14 @@ def test_relatives_of_qwen_turn_in_one_kernel(name, monkeypatch):
     assert len(rotations) == 2
 
 
+def test_pixtral_turns_in_one_kernel(monkeypatch):
+    tower = enabled(small(transformers.PixtralVisionModel))
+    rotations = spy_on("rotary", monkeypatch)
+    with torch.no_grad():
+        tower(torch.randn(2, 3, 32, 32))
+    assert len(rotations) == 2
+
+
 def test_no_layer_reads_a_tensor_on_the_host():
     """On a GPU that would be a wait."""
     reads = []
