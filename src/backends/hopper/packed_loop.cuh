@@ -45,10 +45,10 @@ __device__ __forceinline__ void run_packed_loop(const Params& params, PackedStor
       for (;; tile = own.pass(work, tile)) {
         if (--left == 0) return;
         own.next_scores();
-        if (left == 1) own.release_queries();
         running = left == 1 || !own.softmax.settled() || !rules.leaves(tile);
         if (running || !weigh_early(own, rules.scale_log2(), rows)) break;
       }
+      if (left == 1) own.release_queries();
     }
   };
   own.for_each_item(attend, [&](const Work& work) {

@@ -82,8 +82,10 @@ bool contends(const Candidate& candidate, std::span<const Candidate> all, const 
               const Guess& guess) {
   const Tile& tile = candidate.variant->tile;
   const double queries = std::ranges::max(guess, {}, &Lengths::queries).queries;
-  if (candidate.variant->paired && queries * rows_per_token(request.config, tile) <= tile.rows)
-    return false;
+  const double rows = queries * rows_per_token(request.config, tile);
+  if (candidate.variant->paired && rows <= tile.rows) return false;
+  // It is level with a thin tile on long keys, but takes twice as long if they turn out short.
+  const bool too_tall = tile.packed && tile.rows > kThinRows && rows <= kThinRows / 4.0;
   const bool risky = !candidate.split && std::ranges::any_of(guess, [](const Lengths& some) {
     return some.count > 0 && some.decoding() && some.keys > kShortContext;
   });
@@ -93,6 +95,10 @@ bool contends(const Candidate& candidate, std::span<const Candidate> all, const 
     const Tile& narrower = other.variant->tile;
     if (straddles && narrower.head_size <= tile.head_size && within_blocks(*other.variant, request))
       return true;
+    if (too_tall && narrower.packed && narrower.rows <= kThinRows &&
+        narrower.head_size <= tile.head_size) {
+      return true;
+    }
     const bool alike = narrower.rows == tile.rows && narrower.packed == tile.packed;
     return narrower.head_size * (alike ? 1 : 2) < tile.head_size ||
            (risky && other.split && other.variant == candidate.variant);
