@@ -34,7 +34,7 @@ if ON_GPU:
     DEFAULTS |= {"dtype": "bfloat16", "gpu_memory_utilization": 0.02}
 # Words in the names of vLLM's own attention kernels.
 STOCK_KERNELS = re.compile(
-    "FlashAttn|flash_fwd|flash_mla|unified_attention|_fwd_kernel|BatchPrefill"
+    "FlashAttn|flash_fwd|flash_mla|unified_attention|^_fwd_kernel|BatchPrefill"
 )
 GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True, "logprobs": 5}
 
