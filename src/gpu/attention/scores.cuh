@@ -94,7 +94,8 @@ class ScoreRules {
     const float cap = problem_.scores.softcap;
     const float inverse = kParts * problem_.scores.inverse_softcap;
     float both = factor * inverse;
-    if (!(fabsf(both) >= FLT_MIN && fabsf(both) <= FLT_MAX)) {
+    const bool normal = fabsf(both) >= FLT_MIN && fabsf(both) <= FLT_MAX;
+    if (!normal) {
       scores.map([factor](float score) { return score * factor; });
       both = fminf(inverse, FLT_MAX);
     }
