@@ -14,15 +14,8 @@ import random
 import time
 from concurrent.futures import ProcessPoolExecutor
 
-ENVIRONMENT = {
-    "VLLM_TARGET_DEVICE": "cpu",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "VLLM_LOGGING_LEVEL": "ERROR",
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-}
+from engines.environment import ENVIRONMENT
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -108,7 +101,7 @@ def main():
     parser.add_argument("--dtype", default="float32", choices=["float32", "float16", "bfloat16"])
     parser.add_argument("--turns", type=int, default=3, choices=range(1, 100), metavar="N")
     options = parser.parse_args()
-    os.environ.update(ENVIRONMENT)
+    os.environ.update(ENVIRONMENT, VLLM_TARGET_DEVICE="cpu")
 
     # The table comes last, since the engines print as they load.
     rows = [row for row in ROWS if not options.only or row.name in options.only]

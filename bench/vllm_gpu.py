@@ -13,18 +13,10 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from engines import work
+from engines.environment import ENVIRONMENT
 from engines.models import MODELS
 from harness.table import Table, number
 
-ENVIRONMENT = {
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "VLLM_LOGGING_LEVEL": "ERROR",
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
-}
 STEPS = [work.Decoding(1, 960), work.Decoding(64, 960), work.Decoding(8, 7900)]
 ROWS: dict[str, list[work.Decoding | work.FirstToken]] = {
     "llama": [*STEPS, work.Decoding(64, 256, shared=8192), work.FirstToken(words=8000)],
@@ -38,7 +30,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", choices=MODELS)
     names = dict.fromkeys(parser.parse_args().models)
-    os.environ.update(ENVIRONMENT)
+    os.environ.update(ENVIRONMENT, NCCL_SOCKET_IFNAME="lo")
     spawning = multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as stack:
         folders = Path(stack.enter_context(tempfile.TemporaryDirectory()))
