@@ -42,8 +42,10 @@ def storing(batch: int, device: str) -> list[str]:
     caches, table = (case.k, case.v), case.block_table
     plan = regard.plan(q, *caches, block_table=table, seq_lens=case.seq_lens, causal=True)
     plan.prepare()
+    slots = table[:, CACHED // BLOCK_SIZE] * BLOCK_SIZE + CACHED % BLOCK_SIZE
     calls: list[Callable[[], Any]] = [
         lambda: plan(q, *caches),
+        lambda: (regard.write_kv(new[0, :, 0], new[1, :, 0], *caches, slots), plan(q, *caches)),
         lambda: plan.step(q, *caches, new[0], new[1], cos=cos, sin=sin),
         lambda: flash_attn_with_kvcache(q, *caches, cache_seqlens=case.seq_lens, block_table=table),
         lambda: flash_attn_with_kvcache(
@@ -74,7 +76,8 @@ def main(argv: list[str] | None = None) -> None:
     for batch in arguments.prepared:
         for groups in (None, 1, max(batch // 8, 1)):
             table.add([str(batch), str(groups or "none"), *preparation(batch, groups, device)])
-    calls = ["Prepared plan", "Its `step`", "Drop-in", "With new keys and rotary tables"]
+    calls = ["Prepared plan", "After `write_kv`", "Its `step`"]
+    calls += ["Drop-in", "With new keys and rotary tables"]
     table = Table(["Sequences", *calls], [], markdown=True)
     for batch in arguments.stored:
         table.add([str(batch), *storing(batch, device)])

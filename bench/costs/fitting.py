@@ -51,7 +51,8 @@ def load(files: Sequence[Path]) -> dict[str, list[Sample]]:
             row = Workload(**record["row"])
             asked = record["backend"], UnfilledCase(row), record["multiprocessors"]
             known, guessed = candidates(*asked), candidates(*asked, known=False)
-            times = {name: record["microseconds"][name] for name in contenders(known)}
+            timed = record["microseconds"]  # A tile may be newer than the file.
+            times = {name: timed[name] for name in contenders(known) if name in timed}
             samples[record["backend"]].append(Sample(row.name, row.group, known, guessed, times))
     return samples
 

@@ -17,6 +17,8 @@ from regard._workloads import ENGINE_CONTEXT, Workload
 BACKENDS = ("hopper", "cuda")
 EFFORT = timing.Effort(copies=1, calls=4, graph_microseconds=1_500, warm_ups=1, samples=3)
 MOST_OPERATIONS = 6e11  # In a row, since its worst candidates take many times as long as its best.
+LARGE_SHARE = 0.1  # Of the rows, which may have eight times that.
+MOST_LARGE_ELEMENTS = 1e8  # In its keys, were there one for each head.
 MOST_MASK_ENTRIES = 3e8
 RARE_SIZES = [32, 160, 256, 512, 1024]
 UNPAGED_SIZES = [(64, 64), (96, 96), (128, 128), (128, 128), (192, 128), (256, 256)]
@@ -27,9 +29,32 @@ def drawn(first_seed: int) -> Iterator[Workload]:
     for seed in itertools.count(first_seed):
         dice = random.Random(seed)
         for row in rows.sweep(seed):
-            pairs = sum(count * queries * keys for count, queries, keys in row.seqs)
-            if 4 * pairs * row.heads * row.head_size < MOST_OPERATIONS:
-                yield dataclasses.replace(row, name=f"{row.name}/{seed}", **_changes(row, dice))
+            if _operations(row) < MOST_OPERATIONS:
+                changed = dataclasses.replace(row, name=f"{row.name}/{seed}", **_changes(row, dice))
+                yield enlarged(changed, dice) if dice.random() < LARGE_SHARE else changed
+
+
+def _operations(row: Workload) -> int:
+    return 4 * sum(count * q * k for count, q, k in row.seqs) * row.heads * row.head_size
+
+
+def enlarged(row: Workload, dice: random.Random) -> Workload:
+    """More sequences or longer ones. They outgrow L2, and hold the card at its power limit."""
+    if row.group not in ("encoder", "prefill") or row.mask or row.dtype == "float32":
+        return row
+    more, longer = dice.choice([(2, 1), (1, 2)])
+    for _ in range(dice.randint(2, 6)):
+        seqs = [[count * more, q * longer, k * longer] for count, q, k in row.seqs]
+        larger = dataclasses.replace(row, seqs=seqs)
+        elements = sum(count * k for count, _, k in seqs) * row.heads * row.head_size
+        if (
+            _operations(larger) > 8 * MOST_OPERATIONS
+            or elements > MOST_LARGE_ELEMENTS
+            or max(k for _, _, k in seqs) > ENGINE_CONTEXT
+        ):
+            break
+        row = larger
+    return row
 
 
 def _changes(row: Workload, dice: random.Random) -> dict[str, Any]:

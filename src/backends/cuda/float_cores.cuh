@@ -13,7 +13,6 @@ class FloatCores {
  public:
   using Element = float;
   static constexpr TileShape kShape = kFloatShape;
-  static constexpr int kMostSharedBytes = 64 * 1024;  // SM 7.5.
   static constexpr Tile kTile = kShape.tile();
 
   /// Queries and keys pass through shared memory this many channels at a time.

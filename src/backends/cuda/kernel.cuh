@@ -78,16 +78,8 @@ __device__ void attend(const Job& job, SharedStorage<Cores>& shared, int warp) {
   });
 }
 
-/// Before SM 9.0, float32 heads of 96 need more registers than three blocks leave.
-constexpr int least_blocks(const TileShape& shape) {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
-  if (shape.kind == Kind::split && shape.head_size == 96) return 2;
-#endif
-  return shape.blocks_per_sm;
-}
-
 template <class Cores>
-__global__ void __launch_bounds__(Cores::kShape.threads(), least_blocks(Cores::kShape))
+__global__ void __launch_bounds__(Cores::kShape.threads(), Cores::kShape.blocks_per_sm)
     attention_kernel(const __grid_constant__ Job job) {
   extern __shared__ __align__(16) std::byte shared_bytes[];
   // Hidden from the compiler, which would read it from a slow special register in the main loop.
@@ -123,7 +115,7 @@ __global__ void __launch_bounds__(Cores::kShape.threads(), least_blocks(Cores::k
 template <class Cores>
 MaskedKernel make_kernel() {
   using Shared = SharedStorage<Cores>;
-  static_assert(sizeof(Shared) <= Cores::kMostSharedBytes);
+  static_assert(sizeof(Shared) <= Cores::kShape.most_shared_bytes());
   return {{reinterpret_cast<const void*>(attention_kernel<Cores>), Cores::kShape.threads(),
            sizeof(Shared)},
           Shared::kMasks ? sizeof(Shared::masks) : 0};

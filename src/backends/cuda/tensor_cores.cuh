@@ -16,7 +16,6 @@ class TensorCores {
  public:
   using Element = ElementType;
   static constexpr TileShape kShape = kShapes[kIndex];
-  static constexpr int kMostSharedBytes = 99 * 1024;  // SM 8.6 and 12.0.
   static constexpr Tile kTile = kShape.tile();
 
   static constexpr int kKeyPitch = pitch_of<Element>(kShape.head_size);

@@ -31,6 +31,9 @@ struct TileShape {
   constexpr int rows() const { return (wide() ? 1 : warps) * warp_rows(); }
   constexpr int threads() const { return warps * 32; }
 
+  /// What a block may have on SM 7.5, or on SM 8.6 and 12.0.
+  constexpr int most_shared_bytes() const { return (kind == Kind::floats ? 64 : 99) * 1024; }
+
   constexpr gpu::Tile tile() const {
     gpu::Support support =
         gpu::kBasicSupport.with({Feature::value_size, Feature::mla, Feature::sink});
@@ -58,19 +61,21 @@ struct TileShape {
 
 inline constexpr int kLargestSplitHead = 256;
 
-/// Each is within the 99 KB of shared memory that SM 8.6 and 12.0 give a block.
 inline constexpr std::array kShapes{
     // Long prefill.
     TileShape{32, 32, 4, 2, 64, 3, Kind::lean},
     TileShape{64, 64, 4, 2, 32, 3, Kind::lean},
+    TileShape{64, 64, 4, 2, 64, 2, Kind::lean},
     TileShape{80, 80, 4, 2, 64, 2, Kind::lean},
     TileShape{96, 96, 4, 2, 64, 2, Kind::lean},
     TileShape{128, 128, 4, 2, 32, 2, Kind::lean},
+    TileShape{160, 160, 4, 1, 64, 2, Kind::lean},
     TileShape{192, 128, 4, 2, 32, 2, Kind::lean},
     TileShape{256, 256, 4, 1, 48, 2, Kind::lean},
     // Short sequences.
     TileShape{64, 64, 4, 1, 64, 4, Kind::lean},
     TileShape{80, 80, 4, 1, 64, 4, Kind::lean},
+    TileShape{128, 128, 4, 1, 64, 3, Kind::lean},
     // Every option.
     TileShape{64, 64, 4, 1, 64, 3, Kind::general},
     TileShape{128, 128, 4, 1, 48, 3, Kind::general},
@@ -84,7 +89,7 @@ inline constexpr std::array kShapes{
     TileShape{kMaxHeadSize, 512, 4, 1, 16, 2, Kind::wide},
     TileShape{32, 32, 4, 1, 32, 4, Kind::split},
     TileShape{64, 64, 4, 1, 32, 3, Kind::split},
-    TileShape{96, 96, 4, 1, 32, 3, Kind::split},
+    TileShape{96, 96, 4, 1, 32, 2, Kind::split},
     TileShape{128, 128, 4, 1, 32, 2, Kind::split},
     TileShape{kLargestSplitHead, 128, 4, 1, 16, 2, Kind::split},
 };

@@ -17,7 +17,6 @@ class WideCores {
  public:
   using Element = ElementType;
   static constexpr TileShape kShape = kShapes[kIndex];
-  static constexpr int kMostSharedBytes = 99 * 1024;  // SM 8.6 and 12.0.
   static constexpr Tile kTile = kShape.tile();
 
   static constexpr bool kHoldsTwoKeyTiles = kShape.head_size <= kShape.value_size * 3 / 2;

@@ -1,4 +1,4 @@
-// The kernels of direct tiles: four warps compute, and a fifth follows the schedule.
+// The kernels of direct tiles: one or two warpgroups compute, and one warp follows the schedule.
 #include <array>
 #include <utility>
 
@@ -11,10 +11,17 @@
 namespace regard::hopper {
 namespace {
 
-constexpr int kThreads = kWarpgroupSize + kWarpSize;
+// Two warpgroups need more registers than they are launched with, and only a whole one can give
+// any.
+constexpr int kSchedulerRegisters = 56;
+constexpr int kConsumerRegisters = 224;
+
+constexpr int block_threads(TileShape shape) {
+  return shape.warpgroups * kWarpgroupSize + (shape.warpgroups > 1 ? kWarpgroupSize : kWarpSize);
+}
 
 template <class Element, std::size_t kIndex>
-__global__ void __launch_bounds__(kThreads, kShapes[kIndex].blocks_per_sm)
+__global__ void __launch_bounds__(block_threads(kShapes[kIndex]), kShapes[kIndex].blocks_per_sm)
     direct_kernel(const __grid_constant__ Params params) {
   constexpr TileShape kShape = kShapes[kIndex];
   using Shared = DirectStorage<kShape>;
@@ -24,13 +31,17 @@ __global__ void __launch_bounds__(kThreads, kShapes[kIndex].blocks_per_sm)
 
   if (warp == Shared::kConsumerWarps && elect_one()) shared.init();
   __syncthreads();
-  if (warp == Shared::kConsumerWarps) {
+  if (warp >= Shared::kConsumerWarps) {
+    if constexpr (kShape.warpgroups > 1) shrink_registers<kSchedulerRegisters>();
+    if (warp != Shared::kConsumerWarps) return;
     wait_for_earlier_grids();
     admit_later_grids();
     return Scheduler<kShape>(params, shared).run();
   }
+  if constexpr (kShape.warpgroups > 1) grow_registers<kConsumerRegisters>();
   params.prefetch<kTileOf<kShape>>();
   prefetch_table(params);
+  if (params.warming.slots != 0) warm_cache(params, blockIdx.x * Shared::kConsumerWarps + warp);
   wait_for_earlier_grids();
   admit_later_grids();
   // The last blocks are the likeliest to have nothing else to do.
@@ -44,7 +55,7 @@ template <class Element, std::size_t kIndex>
 Kernel kernel_at() {
   if constexpr (constexpr TileShape kShape = kShapes[kIndex]; kShape.direct()) {
     static_assert(fits_shared_memory(kShape, sizeof(DirectStorage<kShape>)));
-    return {reinterpret_cast<const void*>(direct_kernel<Element, kIndex>), kThreads,
+    return {reinterpret_cast<const void*>(direct_kernel<Element, kIndex>), block_threads(kShape),
             sizeof(DirectStorage<kShape>)};
   } else {
     return {};

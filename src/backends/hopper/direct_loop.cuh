@@ -1,14 +1,15 @@
 // The main loop of a direct tile, for steps so short that a kernel's own instructions set their
 // time: a lone warp takes some nanoseconds for each one that it meets for the first time.
 //
-// Four warps load their own keys. An item's rows make one, two or four strips of 16. The warps that
-// share a strip take different keys with `mma.sync`, and join their results in shared memory. With
-// a 16-bit cache, more than one strip goes to `wgmma` instead.
+// An item's rows make one, two or four strips of 16. The warps that share a strip take different
+// keys with `mma.sync`, and join their results in shared memory. With a 16-bit cache, more than one
+// strip goes to `wgmma` instead.
 #pragma once
 
 #include <cstdint>
 
-#include "backends/hopper/direct_keys.cuh"
+#include "backends/hopper/direct_latent.cuh"
+#include "backends/hopper/direct_products.cuh"
 #include "backends/hopper/products.cuh"
 #include "gpu/attention/scores.cuh"
 #include "gpu/attention/softmax.cuh"
@@ -32,6 +33,8 @@ class DirectLoop {
       const int rows = warp_uniform(work.rows);
       if (kUsesWgmma && rows > kFragmentRows) {
         if constexpr (kUsesWgmma) attend_together(work, item);
+      } else if constexpr (kShape.latent()) {
+        attend_latent_strip<Element, kShape>(params_, shared_, work, item, warp_);
       } else {
         const int strips = kUsesWgmma || rows <= kFragmentRows ? 1
                            : rows <= 2 * kFragmentRows         ? 2
@@ -47,11 +50,12 @@ class DirectLoop {
   }
 
  private:
+  using Stream = DirectStream<kShape>;
   using Products = DirectProducts<Element, kShape>;
   using Softmax = OnlineSoftmax<typename Products::Weight, kStepKeys>;
 
   static constexpr int kWarps = Shared::kConsumerWarps;
-  static constexpr bool kUsesWgmma = !Products::kFp8;
+  static constexpr bool kUsesWgmma = Shared::kUsesWgmma;
   static constexpr Tile kTile = kTileOf<kShape>;
   static constexpr Tile kStepTile = [] {
     Tile step = kTile;
@@ -59,79 +63,48 @@ class DirectLoop {
     return step;
   }();
 
-  __device__ static void meet() { barrier_sync(kWarpgroupMeets, kWarpgroupSize); }
+  __device__ static void meet() { meet_consumers<kShape>(); }
 
-  __device__ SharedAddress keys_of(int stage, int warp) const {
-    return shared_address(shared_.stages[stage]) + warp * kStepKeys * kWideBytes;
-  }
-
-  /// Fills the stages, with keys up to `end`.
-  __device__ DirectLoader<kShape> start_loads(const Work& work, int end) const {
-    DirectLoader<kShape> loader(params_, work, warp_);
-#pragma unroll 1
-    for (int stage = 0; stage < kShape.stages; ++stage) loader.send(keys_of(stage, warp_), end);
-    return loader;
-  }
-
-  /// Calls `use(stage, first_key)` for each key tile. If `apart`, a warp reads only its own loads.
-  template <class Use>
-  __device__ void for_each_tile(const Work& work, std::uint32_t item, DirectLoader<kShape>& loader,
-                                int end, bool apart, Use use) const {
-    int first_key = warp_uniform(work.first_key);
-#pragma unroll 1
-    for (int left = warp_uniform(work.key_tiles), stage = 0; left > 0;
-         --left, first_key += kShape.keys) {
-      if (warp_ == 0 && left == min(warp_uniform(work.key_tiles), kDrawAhead<kShape>))
-        shared_.demand.publish(item);
-      copy_async_wait<kShape.stages - 1>();
-      if (kUsesWgmma && !apart) fence_async_proxy();
-      apart ? __syncwarp() : meet();
-      use(stage, first_key);
-      apart ? __syncwarp() : meet();
-      loader.send(keys_of(stage, warp_), end);
-      stage = stage + 1 == kShape.stages ? 0 : stage + 1;
-    }
-  }
-
-  /// Each warp has a strip.
+  /// Each warp has a strip. A latent tile's two warpgroups make the same weights, each for its half
+  /// of the channels.
   __device__ void attend_together(const Work& work, std::uint32_t item) const {
-    const int end = warp_uniform(work.first_key + work.key_tiles * kShape.keys);
-    DirectLoader<kShape> loader = start_loads(work, end);
-    const int first_row = warp_ * kFragmentRows;
-    const SharedAddress queries = shared_address(shared_.queries);
+    Stream stream(params_, shared_, work, warp_, Stream::whole_tiles(work));
+    const int warpgroup = kShape.latent() ? warp_ / 4 : 0;
+    const int first_row = (warp_ - 4 * warpgroup) * kFragmentRows;
+    const int first_channel = warpgroup * kShape.own_channels();
     const std::byte* own = work.address<kTile>(params_, params_.q, first_row + lane_index_here());
 #pragma unroll 1
-    for (int row = 0; row < kFragmentRows; row += kGatheredRows) {
-      gather_rows<kShape.wide_panels(), kDirectPanelBytes>(queries + first_row * kWideBytes, own,
-                                                           row, params_.head_size * kElementBytes,
-                                                           lane_index_here());
+    for (int row = 0; row < kFragmentRows / kShape.warpgroups; row += kGatheredRows) {
+      gather_rows<kShape.wide_panels(), kDirectPanelBytes>(
+          shared_address(shared_.queries) + first_row * kWideBytes, own,
+          row + warpgroup * kGatheredRows, params_.head_size * kElementBytes, lane_index_here());
     }
     const ScoreRules<kTile> rules(params_, work, first_row);
     OnlineSoftmax<Element, kShape.keys> softmax;
     softmax.reset();
-    Fragment<kShape.value_size> output{};
+    Fragment<kShape.own_channels()> output{};
     copy_async_wait_all();
-    for_each_tile(work, item, loader, end, false, [&](int stage, int first_key) {
+    stream.template for_each_tile<true>(item, false, [&](SharedAddress tile, int first_key) {
       Fragment<kShape.keys> scores;
       PackedFragment<Element, kShape.keys> weights;
-      start_scores<Element, kShape>(scores, queries, 0, keys_of(stage, 0));
+      start_scores<Element, kShape>(scores, queries_address<kShape>(shared_), 0, tile);
       wgmma_wait<0>();
       pin(scores.elements);
       rules.apply(scores, first_row, {first_key, kSeen}, NoMaskRows{});
       softmax.next_tile(scores, rules.scale_log2(), weights, output,
                         !softmax.settled() || rules.rising());
-      start_output<Element, kShape>(
-          output, weights, keys_of(stage, 0) + kShape.wide_panels() * kDirectPanelBytes, true);
+      const int panel = kShape.latent() ? first_channel / kWideChannels : kShape.wide_panels();
+      start_output<Element, kShape>(output, weights, tile + panel * kDirectPanelBytes, true);
       wgmma_wait<0>();
       pin(output.elements);
     });
-    write_rows<Element, kTile>(params_, work, first_row, 0, softmax, output);
+    write_rows<Element, kTile>(params_, work, first_row, first_channel, softmax, output);
   }
 
   /// Leaves each warp's results in shared memory, and returns the scale of their maxima.
   __device__ float attend(const Work& work, std::uint32_t item, int strips) const {
     const int end = warp_uniform(work.run.end);
-    DirectLoader<kShape> loader = start_loads(work, end);
+    Stream stream(params_, shared_, work, warp_, end);
     const int first_row = (warp_ & (strips - 1)) * kFragmentRows;
     const int first_step = warp_ & -strips;
     const auto rows = [&] { return warp_uniform(work.rows) - first_row; };
@@ -140,18 +113,19 @@ class DirectLoop {
     Softmax softmax;
     softmax.reset();
     typename Products::Output output{};
-    for_each_tile(work, item, loader, end, strips == 1, [&](int stage, int first_key) {
+    stream.template for_each_tile<false>(item, strips == 1, [&](SharedAddress tile, int first_key) {
 #pragma unroll 1
       for (int step = first_step; step < first_step + strips; ++step) {
         const KeyTile keys{first_key + step * kStepKeys, kSeen};
         if (keys.first_key >= end) break;
+        const SharedAddress own_keys = tile + step * kStepKeys * kWideBytes;
         typename Softmax::Scores scores;
         typename Softmax::Weights weights;
-        products.score(scores, keys_of(stage, step));
+        products.score(scores, own_keys);
         rules.apply(scores, first_row, keys, NoMaskRows{});
         softmax.next_tile(scores, rules.scale_log2(), weights, output,
                           !softmax.settled() || rules.rising());
-        Products::mix(output, weights, keys_of(stage, step));
+        Products::mix(output, weights.block(0), own_keys);
       }
     });
 

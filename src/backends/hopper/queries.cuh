@@ -78,11 +78,8 @@ class PackedQueries {
   /// Its results are written.
   __device__ void forget(std::uint32_t item) { shared_.work_pipe.release_to(1, item); }
 
-  /// From a constant address the compiler would make all of the queries' descriptors once, and keep
-  /// them in registers that large heads cannot spare. So theirs is read each time.
   __device__ SharedAddress address(std::uint32_t /*item*/) const {
-    return kShape.wide_panels() > 2 ? warp_uniform(shared_.queries_address)
-                                    : shared_address(&shared_.queries);
+    return queries_address<kShape>(shared_);
   }
 
  private:

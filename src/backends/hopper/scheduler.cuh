@@ -11,6 +11,12 @@
 
 namespace regard::hopper {
 
+/// The consumers and the scheduler.
+template <class Shared>
+__device__ void meet_when_done() {
+  barrier_sync(kBlockDone, (Shared::kConsumerWarps + 1) * kWarpSize);
+}
+
 template <TileShape kShape>
 class Scheduler {
  public:
@@ -83,7 +89,7 @@ class Scheduler {
     const bool joined_apart = !params_.joins && params_.partials.cuts != nullptr;
     if (joins || (joined_apart && blockIdx.x == 0)) planner.record(params_);
     if (!joins) return;
-    barrier_sync(kBlockDone, kWarpgroupSize + kWarpSize);
+    meet_when_done<Shared>();
     tickets.settle(drawn);
     shared_.grid_done.publish(0);
   }
@@ -157,8 +163,8 @@ class Scheduler {
 template <class Shared>
 __device__ void join_own_results(const Params& params, Shared& shared, int warp) {
   if (!shared.joins) return;
-  barrier_sync(kBlockDone, kWarpgroupSize + kWarpSize);  // The scheduler now settles its tickets.
-  join_batch(params, warp * gridDim.x + blockIdx.x, gridDim.x * (kWarpgroupSize / kWarpSize),
+  meet_when_done<Shared>();  // The scheduler now settles its tickets.
+  join_batch(params, warp * gridDim.x + blockIdx.x, gridDim.x * Shared::kConsumerWarps,
              [&] { shared.grid_done.wait_full(0); });
 }
 

@@ -160,7 +160,13 @@ template <TileShape kShape>
 struct DirectStorage {
   static constexpr int kConsumerWarps = TileSizes<kShape>::kConsumerWarps;
   static constexpr int kWorkSlots = 2;
-  static constexpr int kRowBytes = 2 * kShape.head_size * kShape.cache_bytes;
+
+  /// Of a key and its value.
+  static constexpr int kRowBytes =
+      round_up((kShape.latent() ? 1 : 2) * kShape.head_size * kShape.cache_bytes, kWideBytes);
+
+  /// For more than one strip.
+  static constexpr bool kUsesWgmma = kShape.cache_bytes == kElementBytes && !kShape.one_strip;
 
   /// Of each warp's 16 rows. The padding puts neighbouring rows in different banks.
   struct Results {
@@ -172,16 +178,22 @@ struct DirectStorage {
     std::byte stages[kShape.stages][kShape.keys * kRowBytes];
     Results results;
   };
-  std::byte queries[kShape.cache_bytes == 1 ? 16 : TileSizes<kShape>::kQueryBytes];  // For `wgmma`.
+  union {
+    std::byte queries[kUsesWgmma ? TileSizes<kShape>::kQueryBytes : 1];
+    // A latent strip's: each warpgroup's part of them, eight keys at a time.
+    float4 scores[kShape.warpgroups][kShape.latent() ? kShape.keys / 8 : 1][kWarpSize];
+  };
   // These are as in `PackedStorage`.
   Work work[kWorkSlots][1];
   Pipeline<kWorkSlots> work_pipe;
   Pipeline<1> demand;
   Pipeline<1> grid_done;
   std::uint32_t discarded;
+  SharedAddress queries_address;
   bool joins;
 
   __device__ void init() {
+    queries_address = shared_address(&queries);
     work_pipe.init(kConsumerWarps);
     demand.init(1);
     grid_done.init(1);
@@ -192,6 +204,14 @@ struct DirectStorage {
     return work[item % kWorkSlots][0];
   }
 };
+
+/// From a constant address the compiler would make all of the queries' descriptors once, and keep
+/// them in registers that large heads cannot spare. So theirs is read each time.
+template <TileShape kShape, class Shared>
+__device__ SharedAddress queries_address(const Shared& shared) {
+  return kShape.wide_panels() > 2 ? warp_uniform(shared.queries_address)
+                                  : shared_address(&shared.queries);
+}
 
 template <TileShape kShape>
 using SharedStorage = std::conditional_t<

@@ -13,6 +13,7 @@ namespace regard::hopper {
 
 inline constexpr int kElementBytes = 2;
 inline constexpr int kRowsPerWarpgroup = 64;
+inline constexpr int kStripRows = 16;
 
 /// The widest row that the copy engine and the tensor cores can swizzle.
 inline constexpr int kWideChannels = 64;
@@ -24,6 +25,7 @@ enum class Kind : std::uint8_t {
   direct,  // Likewise, in far fewer instructions, without the copy engine.
   wide,    // As packed, but two warpgroups share the channels of the same rows.
   latent,  // As wide, and the values lie in the keys.
+  direct_latent,
 };
 
 /// A tile's channels lie in panels: boxes whose swizzled rows are 16, 32 or 64 wide.
@@ -39,14 +41,15 @@ struct TileShape {
   int kv_heads = 1;    // Side by side in each product. Each warp keeps the columns of its own.
   bool masks = false;  // It takes `mask` and `block_mask`, and has room for the rows of a mask.
   int cache_bytes = kElementBytes;  // A direct tile takes either a 16-bit cache or one of e4m3.
+  bool one_strip = false;           // It has only 16 rows.
 
   constexpr bool plain() const { return kind == Kind::plain; }
-  constexpr bool latent() const { return kind == Kind::latent; }
-  constexpr bool direct() const { return kind == Kind::direct; }
+  constexpr bool latent() const { return kind == Kind::latent || kind == Kind::direct_latent; }
+  constexpr bool direct() const { return kind == Kind::direct || kind == Kind::direct_latent; }
   constexpr bool halved() const { return kind == Kind::wide || latent(); }
 
   /// For decoding: memory sets its pace, and it joins split keys itself.
-  constexpr bool thin() const { return !plain() && warpgroups == 1; }
+  constexpr bool thin() const { return direct() || (!plain() && warpgroups == 1); }
 
   constexpr gpu::Tile tile() const {
     gpu::Support support = gpu::kBasicSupport;
@@ -64,20 +67,22 @@ struct TileShape {
             .value_size = value_size,
             .rows = rows(),
             .keys = keys,
-            .row_step = direct() ? 16 : std::min(rows(), kRowsPerWarpgroup),
+            .row_step = direct() ? kStripRows : std::min(rows(), kRowsPerWarpgroup),
             .blocks_per_sm = blocks_per_sm,
             .packed = !plain(),
             .kv_heads = kv_heads,
             .can_pair = !plain() && !thin(),
             .joins = thin(),
             .scheduled = !plain(),
-            .resolved = !plain() && !masks && rows() == gpu::kResolvedTile.rows &&
-                        keys == gpu::kResolvedTile.keys,
-            .stages_keys = !plain() && !thin()};
+            .resolved = !plain() && !masks && kv_heads == 1 && gpu::can_resolve(rows(), keys),
+            .stages_keys = !plain() && !thin(),
+            .shortest_run = direct() && latent() ? 0 : gpu::Tile{}.shortest_run};
   }
 
   constexpr int stored_rows() const { return (halved() ? 1 : warpgroups) * kRowsPerWarpgroup; }
-  constexpr int rows() const { return stored_rows() / kv_heads; }  // For each KV head.
+
+  /// For each KV head.
+  constexpr int rows() const { return one_strip ? kStripRows : stored_rows() / kv_heads; }
 
   /// The columns of the two products, in one warpgroup.
   constexpr int stored_keys() const { return keys * kv_heads; }
@@ -114,6 +119,15 @@ constexpr TileShape packed(int head_size, int value_size, int warpgroups, int ke
 constexpr TileShape direct(int head_size, int blocks_per_sm, int stages, int cache_bytes) {
   TileShape shape{head_size, 1, 64, blocks_per_sm, kWideChannels, stages, Kind::direct};
   shape.cache_bytes = cache_bytes;
+  return shape;
+}
+
+constexpr TileShape direct_latent(int rows, int stages, int cache_bytes) {
+  TileShape shape = kLatentShape;
+  shape.kind = Kind::direct_latent;
+  shape.stages = stages;
+  shape.cache_bytes = cache_bytes;
+  shape.one_strip = rows == kStripRows;
   return shape;
 }
 
@@ -170,6 +184,10 @@ inline constexpr std::array kShapes{
     direct(64, 3, 6, 1),   //
     direct(128, 2, 6, 1),  //
     direct(256, 1, 6, 1),  //
+    // rows, stages, bytes of a cached element
+    direct_latent(64, 2, 2),  //
+    direct_latent(16, 3, 2),  //
+    direct_latent(16, 5, 1),  //
 };
 
 /// The keys in one box of the copy engine; 0 if they must be gathered one by one.

@@ -28,23 +28,24 @@ __device__ inline void warm_cache(const Params& params, unsigned warp) {
   const int slot = static_cast<int>(warp / params.batch.size);
   if (slot >= slots) return;
   const Span keys = params.batch.keys.span<Read::past_l1>(sequence);
-  if (params.batch.queries.span<Read::past_l1>(sequence).length == 0) return;
+  const bool runs = params.batch.queries.span<Read::past_l1>(sequence).length != 0;
   const KeyRange seen = params.visibility.band.seen_by(keys.length - 1, keys.length);
   const int stride = ceil_div(max(seen.end - seen.begin, 0), slots);
   const int first = seen.begin + slot * stride;
-  const int count = min(min(tokens, stride), seen.end - first) * pieces;
-  for (int index = lane_index(); index < count; index += kWarpSize) {
-    const KeyPlace place =
-        params.pages.locate<Read::past_l1>(params.pages.table.at(sequence), first + index / pieces);
-    if (!params.pages.holds(place)) continue;
+  const int count = warp_uniform(runs ? min(min(tokens, stride), seen.end - first) * pieces : 0);
+  // The lanes stay together, or ptxas would doubt that they do in all that follows.
+#pragma unroll 1
+  for (int done = 0; done < count; done += kWarpSize) {
+    const int index = done + lane_index();
+    const KeyPlace place = params.pages.locate<Read::past_l1>(
+        params.pages.table.at(sequence), index < count ? first + index / pieces : -1);
     const auto fetch = [&](const Array& array, int bytes) {
       const std::byte* base = params.pages.base(array, sequence, keys.start, index % pieces);
-      if (bytes != 0) prefetch_run_to_l2(place.in(array, base), bytes);
+      if (bytes != 0 && params.pages.holds(place)) prefetch_run_to_l2(place.in(array, base), bytes);
     };
     fetch(params.k, key_bytes);
     fetch(params.v, value_bytes);
   }
-  __syncwarp();
 }
 
 }  // namespace regard::hopper

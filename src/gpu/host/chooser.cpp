@@ -25,6 +25,26 @@ bool within_blocks(const Variant& variant, const Request& request) {
          keys % tile.keys == 0;
 }
 
+bool suits_blocks_better(const Variant& other, const Variant& own, const Request& request) {
+  return !request.config.batch_invariant && other.tile.head_size <= own.tile.head_size &&
+         within_blocks(other, request) && !within_blocks(own, request);
+}
+
+bool is_narrower(const Tile& other, const Tile& own) {
+  const bool alike = other.rows == own.rows && other.packed == own.packed;
+  return other.head_size * (alike ? 1 : 2) < own.head_size;
+}
+
+/// For sequences of at most `rows`, in ways that the estimate cannot see.
+bool suits_rows_better(const Tile& other, const Tile& own, double rows) {
+  if (!own.packed || !other.packed || other.head_size > own.head_size) return false;
+  // A tall tile is level with a thin one on long keys, but takes twice as long on short ones.
+  if (own.rows > kThinRows) return other.rows <= kThinRows && rows <= kThinRows / 4.0;
+  // One that does the same work has room for the queries of a shared prefix too.
+  return rows <= own.rows && own.rows < other.rows && other.keys == own.keys &&
+         other.row_step == own.rows && other.joins;
+}
+
 class MenuBackend final : public Backend {
  public:
   explicit MenuBackend(const Menu& menu) : menu_(menu) {}
@@ -84,24 +104,15 @@ bool contends(const Candidate& candidate, std::span<const Candidate> all, const 
   const double queries = std::ranges::max(guess, {}, &Lengths::queries).queries;
   const double rows = queries * rows_per_token(request.config, tile);
   if (candidate.variant->paired && rows <= tile.rows) return false;
-  // It is level with a thin tile on long keys, but takes twice as long if they turn out short.
-  const bool too_tall = tile.packed && tile.rows > kThinRows && rows <= kThinRows / 4.0;
-  const bool risky = !candidate.split && std::ranges::any_of(guess, [](const Lengths& some) {
+  const bool may_be_long = std::ranges::any_of(guess, [](const Lengths& some) {
     return some.count > 0 && some.decoding() && some.keys > kShortContext;
   });
-  const bool straddles =
-      !request.config.batch_invariant && !within_blocks(*candidate.variant, request);
   return std::ranges::none_of(all, [&](const Candidate& other) {
-    const Tile& narrower = other.variant->tile;
-    if (straddles && narrower.head_size <= tile.head_size && within_blocks(*other.variant, request))
-      return true;
-    if (too_tall && narrower.packed && narrower.rows <= kThinRows &&
-        narrower.head_size <= tile.head_size) {
-      return true;
-    }
-    const bool alike = narrower.rows == tile.rows && narrower.packed == tile.packed;
-    return narrower.head_size * (alike ? 1 : 2) < tile.head_size ||
-           (risky && other.split && other.variant == candidate.variant);
+    const bool safer =
+        may_be_long && other.variant == candidate.variant && other.split && !candidate.split;
+    return safer || is_narrower(other.variant->tile, tile) ||
+           suits_rows_better(other.variant->tile, tile, rows) ||
+           suits_blocks_better(*other.variant, *candidate.variant, request);
   });
 }
 

@@ -233,13 +233,16 @@ class Preparer {
           summary.splits_any = load.partial_rows != 0;
           if (!thin(sequence)) summary.wide_slots = within(next[1]);
         });
-    if (job_.tile.resolved)
-      Crew::for_each(within(shared_slots + own_slots), [this](int index) { resolve(index); });
+    if (!job_.tile.resolved) return;
+    Crew::for_each(within(shared_slots + own_slots), [this](int index) {
+      job_.tile.rows == 16 ? resolve<16>(index) : resolve<64>(index);
+    });
   }
 
+  template <int kRows>
   __device__ void resolve(int index) const {
     const Slot slot = job_.schedule.slots[index];
-    auto item = Item<kResolvedTile>::of(slot);
+    auto item = Item<kResolvedTile<kRows>>::of(slot);
     const int tiles = item.spans.tiles(job_);
     item.tile = tiles - 1 - slot.nth % tiles;
     item.part = slot.nth / tiles * job_.parts;

@@ -61,13 +61,16 @@ struct Tile {
   int slack_eighths = 9;
 };
 
-/// For tiles of this shape, `prepare` does all the arithmetic between a slot and an item's `Work`.
-/// It would take their kernels a microsecond in every layer.
+/// For tiles of these shapes, `prepare` does all the arithmetic between a slot and an item's
+/// `Work`. It would take their kernels a microsecond in every layer.
+template <int kRows>
 inline constexpr Tile kResolvedTile{
     .support = {Support{}.with({Feature::mm_prefix}).features, true},
-    .rows = 64,
+    .rows = kRows,
     .keys = 64,
     .can_pair = true,
     .scheduled = true};
+
+constexpr bool can_resolve(int rows, int keys) { return (rows == 16 || rows == 64) && keys == 64; }
 
 }  // namespace regard::gpu

@@ -10,6 +10,7 @@ namespace regard::gpu {
 namespace {
 
 constexpr int kThreads = 128;
+constexpr int kThreadsPerHead = 16;
 constexpr int kVectorBytes = sizeof(uint4);
 
 /// Keys or values, and their cache.
@@ -34,34 +35,64 @@ struct Params {
 Side make_side(const TensorView& rows, const TensorView& cache, const KvScale& scale) {
   const bool verbatim = rows.dtype == cache.dtype && scale.is_identity();
   const std::int64_t row_bytes = rows.shape[2] * size_of(rows.dtype);
-  const bool vectors = verbatim && row_bytes % kVectorBytes == 0 && has_aligned_rows(rows) &&
-                       has_aligned_rows(cache);
+  const bool narrows = is_fp8(cache.dtype) && size_of(rows.dtype) == 2;
+  const bool vectors = (verbatim || narrows) && row_bytes % kVectorBytes == 0 &&
+                       has_aligned_rows(rows) && has_aligned_rows(cache);
   const int piece_bytes = vectors ? kVectorBytes : size_of(rows.dtype);
   Side side{Array::of(rows), Array::of(cache), Scale::of(scale),
             verbatim,        piece_bytes,      row_bytes / piece_bytes};
-  if (vectors) side.rows.strides[2] = side.cache.strides[3] = kVectorBytes;
+  if (vectors) {
+    side.rows.strides[2] = kVectorBytes;
+    side.cache.strides[3] = kVectorBytes / (narrows ? 2 : 1);
+  }
   return side;
+}
+
+/// Eight 16-bit elements become fp8, as `Array::store` would make them.
+__device__ uint2 narrowed(const Side& side, uint4 vector, float divisor) {
+  const auto pair = [&](std::uint32_t two) -> std::uint32_t {
+    const auto [low, high] =
+        side.rows.dtype == DType::float16 ? unpack<__half>(two) : unpack<__nv_bfloat16>(two);
+    return __nv_cvt_float2_to_fp8x2({low / divisor, high / divisor}, __NV_SATFINITE,
+                                    side.cache.dtype == DType::float8_e4m3 ? __NV_E4M3 : __NV_E5M2);
+  };
+  return {pair(vector.x) | pair(vector.y) << 16U, pair(vector.z) | pair(vector.w) << 16U};
+}
+
+__device__ void move(const Params& params, const Side& side, std::int64_t token, int head,
+                     int piece) {
+  // The slot and the vector load together.
+  const std::int64_t slot = params.slots.index(params.slots.at(token));
+  const std::byte* from = side.rows.at(token, head, piece);
+  const bool whole = side.piece_bytes == kVectorBytes;
+  const uint4 vector = whole ? __ldcs(reinterpret_cast<const uint4*>(from)) : uint4{};
+  if (slot < 0 || slot >= params.capacity) return;
+  const std::int64_t block = slot / params.block_size;
+  std::byte* to = side.cache.at(block, slot - block * params.block_size, head, piece);
+  if (whole && side.verbatim) {
+    *reinterpret_cast<uint4*>(to) = vector;
+  } else if (whole) {
+    *reinterpret_cast<uint2*>(to) = narrowed(side, vector, side.scale.of_head(head));
+  } else if (side.verbatim) {
+    for (int byte = 0; byte < side.piece_bytes; ++byte) to[byte] = from[byte];
+  } else {
+    side.cache.store(to, side.rows.real(from) / side.scale.of_head(head));
+  }
 }
 
 __global__ void write_kv_kernel(const __grid_constant__ Params params) {
   admit_later_grids();
+  wait_for_earlier_grids();
   const Side& side = params.sides[blockIdx.y];
+  const auto thread = static_cast<int>(threadIdx.x);
+#pragma unroll 1
   for (std::int64_t token = blockIdx.x; token < params.tokens; token += gridDim.x) {
-    const std::int64_t slot = params.slots.index(params.slots.at(token));
-    if (slot < 0 || slot >= params.capacity) continue;
-    const std::int64_t block = slot / params.block_size;
-    for (std::int64_t i = threadIdx.x; i < params.heads * side.pieces; i += kThreads) {
-      const std::int64_t head = i / side.pieces;
-      const std::int64_t piece = i - head * side.pieces;
-      const std::byte* from = side.rows.at(token, head, piece);
-      std::byte* to = side.cache.at(block, slot - block * params.block_size, head, piece);
-      if (side.piece_bytes == kVectorBytes) {
-        *reinterpret_cast<uint4*>(to) = *reinterpret_cast<const uint4*>(from);
-      } else if (side.verbatim) {
-        for (int byte = 0; byte < side.piece_bytes; ++byte) to[byte] = from[byte];
-      } else {
-        side.cache.store(to, side.rows.real(from) / side.scale.of_head(static_cast<int>(head)));
-      }
+#pragma unroll 1
+    for (int head = thread / kThreadsPerHead; head < params.heads;
+         head += kThreads / kThreadsPerHead) {
+#pragma unroll 1
+      for (int piece = thread % kThreadsPerHead; piece < side.pieces; piece += kThreadsPerHead)
+        move(params, side, token, head, piece);
     }
   }
 }
@@ -78,8 +109,10 @@ void launch_write_kv(const CacheWrite& write, cudaStream_t stream) {
       .block_size = write.k_cache.shape[1],
       .capacity = write.k_cache.shape[0] * write.k_cache.shape[1],
   };
-  write_kv_kernel<<<grid_size(params.tokens, 2), kThreads, 0, stream>>>(params);
-  check_cuda(cudaGetLastError(), "launching write_kv");
+  const Kernel kernel{reinterpret_cast<const void*>(write_kv_kernel), kThreads};
+  launch_kernel(kernel, params, {grid_size(params.tokens, 2), stream, can_overlap(kernel)},
+                "launching write_kv");
+  just_stored_keys = true;
 }
 
 }  // namespace regard::gpu

@@ -143,4 +143,4 @@ def test_a_steps_own_work_is_timed(capsys):
     lines = [line.split(" | ") for line in capsys.readouterr().out.splitlines()]
     assert [cells[1] for cells in lines if cells[0] == "| 2"] == ["none", "1", "1"]
     (stored,) = [cells for cells in lines if cells[0] == "| 1"]
-    assert [float(cell.strip(" |")) > 0 for cell in stored[1:]] == [True] * 4
+    assert [float(cell.strip(" |")) > 0 for cell in stored[1:]] == [True] * 5
