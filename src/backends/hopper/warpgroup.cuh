@@ -153,12 +153,11 @@ class Warpgroup {
     has_output = true;
   }
 
-  /// For a caller that has work to do before and after. These two waits return at once, but as
-  /// loops they keep ptxas from moving the product's wait up, and the release of its values down.
+  /// For a caller that has work to do first. The wait returns at once, but as a loop it keeps ptxas
+  /// from moving the next one up.
   __device__ void finish_output_here() {
     shared_.value_pipe.wait_full(step_ - 1);
     finish_output();
-    if constexpr (kShape.stages == 2) shared_.wait_for_work(item_);
   }
 
   /// The item's last scores are made.

@@ -93,8 +93,6 @@ __device__ inline void compute_now(float2& values) {
   asm volatile("" : "+f"(values.x), "+f"(values.y));
 }
 
-__device__ inline void compute_now(float& value) { asm volatile("" : "+f"(value)); }
-
 template <class T>
 __device__ void compute_now(T*& address) {
   asm volatile("" : "+l"(address));

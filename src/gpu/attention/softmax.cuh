@@ -78,8 +78,6 @@ class OnlineSoftmax {
     float2 early[kEarly];
 #pragma unroll
     for (int n = 0; n < min(kEarly, kPairs); ++n) compute_now(early[n] = weigh_pair(n));
-    compute_now(sums[0]);
-    compute_now(sums[1]);
     free_weights();
 #pragma unroll
     for (int n = 0; n < kPairs; ++n)

@@ -30,6 +30,11 @@ bool suits_blocks_better(const Variant& other, const Variant& own, const Request
          within_blocks(other, request) && !within_blocks(own, request);
 }
 
+/// The estimate sees neither shared prefixes, nor what a prepared schedule saves.
+bool suits_decoding_better(const Tile& other, const Tile& own) {
+  return other.scheduled && !own.scheduled && other.head_size <= own.head_size;
+}
+
 bool is_narrower(const Tile& other, const Tile& own) {
   const bool alike = other.rows == own.rows && other.packed == own.packed;
   return other.head_size * (alike ? 1 : 2) < own.head_size;
@@ -107,10 +112,12 @@ bool contends(const Candidate& candidate, std::span<const Candidate> all, const 
   const bool may_be_long = std::ranges::any_of(guess, [](const Lengths& some) {
     return some.count > 0 && some.decoding() && some.keys > kShortContext;
   });
+  const bool decodes = request.config.block_size && std::ranges::all_of(guess, &Lengths::decoding);
   return std::ranges::none_of(all, [&](const Candidate& other) {
     const bool safer =
         may_be_long && other.variant == candidate.variant && other.split && !candidate.split;
-    return safer || is_narrower(other.variant->tile, tile) ||
+    return safer || (decodes && suits_decoding_better(other.variant->tile, tile)) ||
+           is_narrower(other.variant->tile, tile) ||
            suits_rows_better(other.variant->tile, tile, rows) ||
            suits_blocks_better(*other.variant, *candidate.variant, request);
   });

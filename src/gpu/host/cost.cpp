@@ -111,6 +111,15 @@ Guess guess_step(const Batch& batch, double queries, double longest) {
   return {{prompts, longest, longest + cached}, {1, 1, keys}, {count - prompts - 1, 1, keys / 2}};
 }
 
+/// Long, middling and short sequences in equal numbers.
+Guess ragged(double count, double queries, double longest) {
+  const double most = std::ceil(count / 3);
+  const double fewest = std::floor(count / 3);
+  return {{most, queries, longest},
+          {count - most - fewest, queries, 0.6 * longest},
+          {fewest, queries, 0.25 * longest}};
+}
+
 Guess guess_from_bounds(const Request& request) {
   const Batch& batch = request.batch;
   // Tiles round differently, so under `batch_invariant` a typical batch decides, and not this one.
@@ -223,11 +232,20 @@ double key_bytes(const Config& config) {
 
 std::vector<Guess> guess_lengths(const Request& request) {
   std::vector<Guess> guesses{guess_from_bounds(request)};
-  // An engine bounds a step by the longest context that it serves, which is seldom reached.
-  if (request.config.block_size && std::ranges::all_of(guesses[0], &Lengths::decoding)) {
-    for (const double keys : {2 * kShortContext, kShortContext / 4}) {
-      for (Lengths& some : guesses.emplace_back(guesses[0])) some.keys = std::min(some.keys, keys);
-    }
+  if (!request.config.block_size || request.config.batch_invariant) return guesses;
+  const Guess first = guesses[0];
+  const Batch& batch = request.batch;
+  const auto count = static_cast<double>(batch.size);
+  const auto bound = static_cast<double>(batch.keys.max_length);
+  if (std::ranges::all_of(first, &Lengths::decoding)) {
+    // An engine bounds a step by the longest context that it serves, which is seldom reached.
+    for (const double keys : {2 * kShortContext, kShortContext / 4})
+      guesses.push_back(ragged(count, first[0].queries, std::min(keys, bound)));
+  } else if (count > 1 && first[0].queries * count > static_cast<double>(query_tokens(request))) {
+    // The keys may all be those of a sequence that is decoding, beside prompts that have no others.
+    Guess& fresh = guesses.emplace_back(first);
+    for (Lengths& some : fresh) some.keys = some.decoding() ? some.keys : some.queries;
+    if (std::ranges::none_of(fresh, &Lengths::decoding)) fresh.push_back({1, 1, bound});
   }
   return guesses;
 }
