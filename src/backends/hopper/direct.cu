@@ -41,7 +41,6 @@ __global__ void __launch_bounds__(block_threads(kShapes[kIndex]), kShapes[kIndex
   if constexpr (kShape.warpgroups > 1) grow_registers<kConsumerRegisters>();
   params.prefetch<kTileOf<kShape>>();
   prefetch_table(params);
-  if (params.warming.slots != 0) warm_cache(params, blockIdx.x * Shared::kConsumerWarps + warp);
   wait_for_earlier_grids();
   admit_later_grids();
   // The last blocks are the likeliest to have nothing else to do.

@@ -1,7 +1,6 @@
 // Starting a compiled kernel from the host.
 #include <algorithm>
 #include <array>
-#include <utility>
 
 #include "backends/hopper/backend.hpp"
 #include "backends/hopper/kernels.hpp"
@@ -75,14 +74,14 @@ int loaders(const Params& params, TileShape shape) {
 }
 
 /// About as much as the memory delivers while the schedule is made. In a short step more would only
-/// queue ahead of the loads that are awaited. Widening fp8 in shared memory is slower than that.
+/// queue ahead of the loads that are awaited. With fp8 the memory does not set the pace.
 Warming plan_warming(const Batch& batch, const Params& params, TileShape shape, int warps) {
   constexpr double kMostBytes = 12 << 20;
   constexpr double kFewestBytes = 3 << 20;
   constexpr double kShare = 1.0 / 6;
-  if ((params.fp8 && !shape.direct()) || params.lists.keys != nullptr || batch.size == 0) return {};
-  const int key_bytes = params.head_size * shape.cache_bytes;
-  const int value_bytes = shape.latent() ? 0 : params.value_size * shape.cache_bytes;
+  if (params.fp8 || params.lists.keys != nullptr || batch.size == 0) return {};
+  const int key_bytes = params.head_size * kElementBytes;
+  const int value_bytes = shape.latent() ? 0 : params.value_size * kElementBytes;
   const double token_bytes = static_cast<double>(key_bytes + value_bytes) * params.kv_heads;
   std::int64_t keys = batch.keys.max_length;
   if (batch.window.left != Window::kUnbounded) keys = std::min(keys, batch.window.left);
@@ -159,10 +158,8 @@ class HopperPlan final : public Plan {
     stager_.stage(static_cast<std::byte*>(execution.workspace) +
                       passes_.workspace_bytes(schedule() != nullptr),
                   params, static_cast<cudaStream_t>(execution.stream));
-    // A block that knows its first keys at once gains by an early fetch only if it has to wait.
-    const bool waits = std::exchange(just_stored_keys, false);
-    if ((shape_.thin() || shape_.halved()) &&
-        (waits || (!shape_.direct() && schedule() == nullptr))) {
+    // A prepared block knows its first keys at once, and an early fetch only competes with them.
+    if ((shape_.thin() || shape_.halved()) && !shape_.direct() && schedule() == nullptr) {
       params.warming =
           plan_warming(request().batch, params, shape_, params.blocks * shape_.warpgroups * 4);
     }

@@ -69,10 +69,6 @@ struct Launch {
   bool paired = false;  // Blocks form clusters of two.
 };
 
-/// A hint that the kernels which store keys leave for the attention that a thread launches next: it
-/// will start while they run, and has that time to fetch the older keys.
-inline thread_local bool just_stored_keys = false;
-
 template <class Params>
 void launch_kernel(const Kernel& kernel, const Params& params, const Launch& launch,
                    std::string_view what) {

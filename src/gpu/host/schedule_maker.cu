@@ -35,10 +35,12 @@ Paces paces_of(const Config& config, const Candidate& candidate, const BackendCo
       tile.rows, static_cast<double>(job.batch.mean_queries()) * job.rows_per_token.value);
   const double busy = std::ceil(rows / tile.row_step) * tile.row_step / tile.rows;
   const double step = costs.per_key_tile * std::lerp(costs.resting, 1, busy);
-  return {.alone = static_cast<float>(costs.alone * step + loads),
-          .full = static_cast<float>(step + loads),
-          .memory = static_cast<float>(costs.per_megabyte / 1e6 * key_bytes(config) * tile.keys /
-                                       job.parts),
+  const double memory = costs.per_megabyte / 1e6 * key_bytes(config) * tile.keys / job.parts;
+  // However quick its arithmetic, one SM draws only about twice its share of the memory's rate.
+  const double least = tile.joins ? memory * job.multiprocessors / 2 : 0;
+  return {.alone = static_cast<float>(std::max(costs.alone * step + loads, least)),
+          .full = static_cast<float>(std::max(step + loads, least)),
+          .memory = static_cast<float>(memory),
           .joining = static_cast<float>(backend.joining),
           .item = static_cast<float>(costs.per_item + partial_cost(backend, tile, rows))};
 }

@@ -234,7 +234,6 @@ void launch(const Batch& batch, const Tensors& tensors, const NewTokens& tokens,
   launch_kernel(kernel, params,
                 {grid_size(params.tokens, divide_up(tasks, kThreads)), stream, can_overlap(kernel)},
                 "launching the kernel that stores new tokens");
-  just_stored_keys = true;
 }
 
 }  // namespace

@@ -112,7 +112,6 @@ void launch_write_kv(const CacheWrite& write, cudaStream_t stream) {
   const Kernel kernel{reinterpret_cast<const void*>(write_kv_kernel), kThreads};
   launch_kernel(kernel, params, {grid_size(params.tokens, 2), stream, can_overlap(kernel)},
                 "launching write_kv");
-  just_stored_keys = true;
 }
 
 }  // namespace regard::gpu
