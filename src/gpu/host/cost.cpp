@@ -252,10 +252,12 @@ std::vector<Guess> guess_lengths(const Request& request) {
 
 double estimate(const Request& request, std::span<const Guess> guesses, const Candidate& candidate,
                 const BackendCosts& backend, int multiprocessors) {
+  // What counts is a layer's time, so a microsecond lost in a very short call is no great share.
+  constexpr double kRestOfLayer = 20e3;
   double product = 1;
   for (const Guess& guess : guesses)
-    product *= time_of(request, guess, candidate, backend, multiprocessors);
-  return std::pow(product, 1 / static_cast<double>(guesses.size()));
+    product *= kRestOfLayer + time_of(request, guess, candidate, backend, multiprocessors);
+  return std::pow(product, 1 / static_cast<double>(guesses.size())) - kRestOfLayer;
 }
 
 }  // namespace regard::gpu

@@ -80,7 +80,7 @@ double partial_cost(const BackendCosts& backend, const Tile& tile, double rows);
 /// Of one token's keys and values.
 double key_bytes(const Config& config);
 
-/// The geometric mean over the guesses.
+/// A mean over the guesses, which is geometric for all but very short calls.
 double estimate(const Request& request, std::span<const Guess> guesses, const Candidate& candidate,
                 const BackendCosts& backend, int multiprocessors);
 

@@ -36,9 +36,11 @@ Paces paces_of(const Config& config, const Candidate& candidate, const BackendCo
   const double busy = std::ceil(rows / tile.row_step) * tile.row_step / tile.rows;
   const double step = costs.per_key_tile * std::lerp(costs.resting, 1, busy);
   const double memory = costs.per_megabyte / 1e6 * key_bytes(config) * tile.keys / job.parts;
-  // However quick its arithmetic, one SM draws only about twice its share of the memory's rate.
+  // Timings of split keys say little of a lone block. However quick its arithmetic, it waits for
+  // each load, and one SM draws only about twice its share of the memory's rate.
+  const double alone = std::max(costs.alone, 0.4);
   const double least = tile.joins ? memory * job.multiprocessors / 2 : 0;
-  return {.alone = static_cast<float>(std::max(costs.alone * step + loads, least)),
+  return {.alone = static_cast<float>(std::max(alone * step + loads, least)),
           .full = static_cast<float>(std::max(step + loads, least)),
           .memory = static_cast<float>(memory),
           .joining = static_cast<float>(backend.joining),
