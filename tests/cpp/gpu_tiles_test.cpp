@@ -116,6 +116,41 @@ TEST_P(Chooser, AStepThatMayHaveOneLongSequenceCanSplitIt) {
   }
 }
 
+TEST_P(Chooser, SoCanAStepOfFewSequencesThatHasAPrompt) {
+  for (const int size : {64, 128, 256}) {
+    const TensorView keys = unread(DType::bfloat16, {4000, 16, 2, size});
+    const TensorView queries = unread(DType::bfloat16, {602, 16, size});
+    const Options options{.cu_seqlens_q = unread(DType::int32, {4}),
+                          .seq_lens = unread(DType::int32, {3}),
+                          .block_table = unread(DType::int32, {3, 2048}),
+                          .max_seqlen_q = 600};
+    EXPECT_TRUE(choose(make_request({queries, keys, keys}, options)).split) << size;
+  }
+}
+
+TEST_P(Chooser, ADecodingStepsTileCanSharePrefixes) {
+  for (const int batch : {2, 8, 256}) {
+    for (const int size : {64, 128, 256}) {
+      const Request step = paged({.batch = batch, .keys = 32768, .size = size, .kv_heads = 4});
+      EXPECT_GT(gpu::sharing_rows(step, tile(step), tile(step).rows), 0) << batch << ' ' << size;
+      EXPECT_TRUE(tile(step).scheduled) << batch << ' ' << size;
+    }
+  }
+}
+
+/// Else `prepare` would leave a few long sequences whole, and most of the GPU idle.
+TEST_P(Chooser, NoLoneBlockIsTakenToOutrunItsLoads) {
+  constexpr double kMostBytesInANanosecond = 60;
+  for (const int size : {64, 128, 256, 576}) {
+    const Shape shape{.batch = 8, .keys = 32768, .size = size, .heads = 8, .kv_heads = 1};
+    const Request step = paged(shape, {}, size == 576 ? 512 : 0);
+    const gpu::Candidate chosen = choose(step);
+    const double bytes = 2.0 * (size == 576 ? size : 2 * size) * chosen.variant->tile.keys;
+    const gpu::Paces paces = gpu::paces_of(step.config, chosen, menu().costs, 1, kMultiprocessors);
+    EXPECT_LT(bytes / paces.alone, kMostBytesInANanosecond) << chosen.name();
+  }
+}
+
 TEST_P(Chooser, WholePromptsAndShortCachesNeedNoWorkspace) {
   EXPECT_EQ(partial_rows(paged({.batch = 4, .queries = 4096})), 0);
   EXPECT_EQ(partial_rows(paged({.batch = 4, .queries = 1, .keys = 64})), 0);
@@ -125,9 +160,9 @@ TEST_P(Chooser, TheWorkspaceStopsGrowingWithTheBatchAndTheKeys) {
   const auto rows = [](std::int64_t batch, std::int64_t keys) {
     return partial_rows(paged({.batch = batch, .keys = keys, .size = 128, .kv_heads = 4}));
   };
-  EXPECT_GT(rows(640, 32768), 0);
-  EXPECT_EQ(rows(640, 32768), rows(6400, 32768));
-  EXPECT_EQ(rows(640, 32768), rows(640, 262144));
+  EXPECT_GT(rows(6400, 32768), 0);
+  EXPECT_EQ(rows(6400, 32768), rows(64000, 32768));
+  EXPECT_EQ(rows(6400, 32768), rows(6400, 262144));
 }
 
 TEST_P(Chooser, AnInvariantPlansTileIgnoresTheBatch) {
@@ -184,11 +219,18 @@ TEST(HopperMenu, ANarrowWindowCountsAsShort) {
 
 TEST(HopperMenu, SmallKvHeadsDecodeTwoAtATime) {
   const auto together = [](std::int64_t heads, std::int64_t kv_heads) {
-    return hopper_tile(paged({.batch = 64, .keys = 4096, .heads = heads, .kv_heads = kv_heads}))
+    return hopper_tile(paged({.batch = 64, .keys = 32768, .heads = heads, .kv_heads = kv_heads}))
         .kv_heads;
   };
   EXPECT_EQ(together(32, 8), 2);
   EXPECT_EQ(together(12, 3), 1);
+}
+
+TEST(HopperMenu, ALatentStepOfOneStripKeepsRoomForSharers) {
+  for (const int batch : {2, 8, 256}) {
+    const Shape shape{.batch = batch, .keys = 32768, .size = 576, .heads = 16, .kv_heads = 1};
+    EXPECT_EQ(hopper_tile(paged(shape, {}, 512)).rows, 64) << batch;
+  }
 }
 
 TEST(HopperMenu, OnlyBlocksThatShareKeysArePaired) {

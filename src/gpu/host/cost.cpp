@@ -11,6 +11,25 @@
 namespace regard::gpu {
 namespace {
 
+/// What loading adds to each key tile.
+double load_cost(const Config& config, const Candidate& candidate) {
+  const auto& [name, kernel, tile, paired, costs] = *candidate.variant;
+  const int page = std::gcd(config.block_size.value_or(0), tile.keys);
+  return (candidate.slow_loads ? costs.slow_loads : costs.per_page * tile.keys / page) +
+         costs.misaligned * (6 - std::log2(std::gcd(config.head_size, 64)));
+}
+
+/// What an item of so many rows pays to leave partial results.
+double partial_cost(const BackendCosts& backend, const Tile& tile, double rows) {
+  return backend.per_partial_row * rows * tile.value_size / 128;
+}
+
+/// Of one token's keys and values.
+double key_bytes(const Config& config) {
+  const int channels = config.head_size + (config.use_mla ? 0 : config.value_size);
+  return config.num_kv_heads * channels * static_cast<double>(size_of(config.kv_cache_dtype));
+}
+
 /// Around a mean, the last tile is half empty on average.
 double tiles_over(double length, double tile, bool exact) {
   return std::max(1.0, exact ? std::ceil(length / tile) : length / tile + 0.5);
@@ -214,20 +233,25 @@ double time_of(const Request& request, const Guess& lengths, const Candidate& ca
 
 }  // namespace
 
-double load_cost(const Config& config, const Candidate& candidate) {
+Paces paces_of(const Config& config, const Candidate& candidate, const BackendCosts& backend,
+               double queries, int multiprocessors) {
   const auto& [name, kernel, tile, paired, costs] = *candidate.variant;
-  const int page = std::gcd(config.block_size.value_or(0), tile.keys);
-  return (candidate.slow_loads ? costs.slow_loads : costs.per_page * tile.keys / page) +
-         costs.misaligned * (6 - std::log2(std::gcd(config.head_size, 64)));
-}
-
-double partial_cost(const BackendCosts& backend, const Tile& tile, double rows) {
-  return backend.per_partial_row * rows * tile.value_size / 128;
-}
-
-double key_bytes(const Config& config) {
-  const int channels = config.head_size + (config.use_mla ? 0 : config.value_size);
-  return config.num_kv_heads * channels * static_cast<double>(size_of(config.kv_cache_dtype));
+  const double loads = load_cost(config, candidate);
+  const double rows = std::min<double>(tile.rows, queries * rows_per_token(config, tile));
+  const double busy = std::ceil(rows / tile.row_step) * tile.row_step / tile.rows;
+  const double step = costs.per_key_tile * std::lerp(costs.resting, 1, busy);
+  const int parts = head_parts(config, tile) * value_slices(config, tile);
+  const double memory = costs.per_megabyte / 1e6 * key_bytes(config) * tile.keys / parts;
+  // Timings of split keys say little of a lone block. However quick its arithmetic, it waits for
+  // each load, and one SM draws only about twice its share of the memory's rate.
+  const double alone = std::max(costs.alone, 0.4);
+  const bool thin = tile.joins || queries * rows_per_token(config, tile) <= kThinRows;
+  const double least = thin ? memory * multiprocessors / 2 : 0;
+  return {.alone = static_cast<float>(std::max(alone * step + loads, least)),
+          .full = static_cast<float>(std::max(step + loads, least)),
+          .memory = static_cast<float>(memory),
+          .joining = static_cast<float>(backend.joining),
+          .item = static_cast<float>(costs.per_item + partial_cost(backend, tile, rows))};
 }
 
 std::vector<Guess> guess_lengths(const Request& request) {

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "gpu/schedule/runs.hpp"
 #include "gpu/tile/tile.hpp"
 #include "regard/request.hpp"
 
@@ -71,14 +72,9 @@ using Guess = std::vector<Lengths>;  // At a whole batch.
 /// The real ones lie on the device, so this goes by the arrays' shapes and the caller's bounds.
 std::vector<Guess> guess_lengths(const Request& request);
 
-/// What loading adds to each key tile.
-double load_cost(const Config& config, const Candidate& candidate);
-
-/// What an item of so many rows pays to leave partial results.
-double partial_cost(const BackendCosts& backend, const Tile& tile, double rows);
-
-/// Of one token's keys and values.
-double key_bytes(const Config& config);
+/// For `prepare`, which decides on splitting from the real lengths. `queries` is their mean.
+Paces paces_of(const Config& config, const Candidate& candidate, const BackendCosts& backend,
+               double queries, int multiprocessors);
 
 /// A mean over the guesses, which is geometric for all but very short calls.
 double estimate(const Request& request, std::span<const Guess> guesses, const Candidate& candidate,

@@ -1,7 +1,6 @@
 #include "gpu/host/schedule_maker.cuh"
 
 #include <algorithm>
-#include <cmath>
 #include <cstdint>
 
 #include "gpu/host/bounds.hpp"
@@ -27,26 +26,6 @@ std::size_t most_shared_bytes() {
   return bytes - kStaticSharedBytes;
 }
 
-Paces paces_of(const Config& config, const Candidate& candidate, const BackendCosts& backend,
-               const Job& job) {
-  const auto& [name, kernel, tile, paired, costs] = *candidate.variant;
-  const double loads = load_cost(config, candidate);
-  const double rows = std::min<double>(
-      tile.rows, static_cast<double>(job.batch.mean_queries()) * job.rows_per_token.value);
-  const double busy = std::ceil(rows / tile.row_step) * tile.row_step / tile.rows;
-  const double step = costs.per_key_tile * std::lerp(costs.resting, 1, busy);
-  const double memory = costs.per_megabyte / 1e6 * key_bytes(config) * tile.keys / job.parts;
-  // Timings of split keys say little of a lone block. However quick its arithmetic, it waits for
-  // each load, and one SM draws only about twice its share of the memory's rate.
-  const double alone = std::max(costs.alone, 0.4);
-  const double least = tile.joins ? memory * job.multiprocessors / 2 : 0;
-  return {.alone = static_cast<float>(std::max(alone * step + loads, least)),
-          .full = static_cast<float>(std::max(step + loads, least)),
-          .memory = static_cast<float>(memory),
-          .joining = static_cast<float>(backend.joining),
-          .item = static_cast<float>(costs.per_item + partial_cost(backend, tile, rows))};
-}
-
 /// Rounding up gives each stretch one run beyond its part of those that the whole batch is cut
 /// into, and a run is at least the fraction of a share that `RunLengths` gives the fewest rows.
 std::int64_t most_slots(const Request& request, const Tile& tile, const Job& job, bool shares) {
@@ -63,7 +42,8 @@ ScheduleMaker::ScheduleMaker(const Request& request, const Candidate& candidate,
                              const BackendCosts& costs, const Job& job, int sharing_rows)
     : preparation_{job,
                    candidate.variant->tile,
-                   paces_of(request.config, candidate, costs, job),
+                   paces_of(request.config, candidate, costs, job.batch.mean_queries(),
+                            static_cast<int>(job.multiprocessors)),
                    sharing_rows,
                    {}},
       most_shared_bytes_(most_shared_bytes()),

@@ -33,15 +33,6 @@ struct Outline {
   int end;     // and the first that it cannot share.
 };
 
-/// In nanoseconds, from the tile's fitted costs.
-struct Paces {
-  float alone;   // A key tile, for a block that has its SM to itself,
-  float full;    // and with all of its neighbours.
-  float memory;  // The whole device, to read one.
-  float joining;
-  float item;  // To start one, and leave its partial results.
-};
-
 /// The kernel's arrays, with an entry for each sequence.
 struct Notes {
   unsigned long long* words;  // Two.

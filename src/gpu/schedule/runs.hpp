@@ -44,6 +44,15 @@ constexpr int shortest_run(const Tile& tile, int rows) {
   return std::max((tile.shortest_run + 4 * rows) / tile.keys, 1);
 }
 
+/// In nanoseconds, from the tile's fitted costs.
+struct Paces {
+  float alone;   // A key tile, for a block that has its SM to itself,
+  float full;    // and with all of its neighbours.
+  float memory;  // The whole device, to read one.
+  float joining;
+  float item;  // To start one, and leave its partial results.
+};
+
 /// A block's share is the batch's key tiles over the number of blocks. If runs of about one share
 /// fill the grid evenly, as they do when sequences are alike, nothing is cut finer. Otherwise runs
 /// are short, so that the blocks finish together whatever the order.
