@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import random
 
 import numpy as np
 import pytest
@@ -48,6 +49,26 @@ def test_a_tile_that_never_ran_is_named_and_kept(samples, capsys):
     own, _ = fitting.fit(BACKEND, samples[:1])
     assert "no row ran on the tile wide-1024-16x16" in capsys.readouterr().out
     assert own["wide-1024-16x16"] == COSTS["wide-1024-16x16"]
+
+
+def test_timings_from_before_a_tile_was_added_still_load(tmp_path):
+    record = made_up(next(timings.drawn(1000)))
+    file = tmp_path / "times.json"
+    file.write_text(json.dumps(record), encoding="utf-8")
+    newest, *others = fitting.load([file])[BACKEND][0].microseconds
+    del record["microseconds"][newest]
+    file.write_text(json.dumps(record), encoding="utf-8")
+    assert list(fitting.load([file])[BACKEND][0].microseconds) == others
+
+
+def test_enlarged_rows_are_large_and_none_is_huge():
+    dice = random.Random(0)
+    operations = [
+        4 * sum(count * q * k for count, q, k in large.seqs) * row.heads * row.head_size
+        for row in itertools.islice(timings.drawn(1000), 600)
+        if (large := timings.enlarged(row, dice)) is not row
+    ]
+    assert 2 < max(operations) / timings.MOST_OPERATIONS <= 8
 
 
 def test_the_header_is_written_as_it_is_kept(tmp_path, monkeypatch):
