@@ -160,7 +160,9 @@ TEST_P(Chooser, TheWorkspaceStopsGrowingWithTheBatchAndTheKeys) {
   const auto rows = [](std::int64_t batch, std::int64_t keys) {
     return partial_rows(paged({.batch = batch, .keys = keys, .size = 128, .kv_heads = 4}));
   };
-  EXPECT_GT(rows(6400, 32768), 0);
+  EXPECT_GT(rows(640, 32768), 0);
+  EXPECT_EQ(rows(640, 32768), rows(640, 262144));
+  EXPECT_LE(rows(6400, 32768), 2 * rows(640, 32768));  // Its tile may run two blocks on each SM.
   EXPECT_EQ(rows(6400, 32768), rows(64000, 32768));
   EXPECT_EQ(rows(6400, 32768), rows(6400, 262144));
 }
