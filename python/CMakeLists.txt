@@ -21,6 +21,7 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE STABLE_ABI
   bindings/module.cpp
   bindings/operations.cpp
   bindings/options.cpp
+  bindings/outline.cpp
   bindings/plan.cpp
   bindings/plugins.cpp
   bindings/python_backend.cpp

@@ -34,6 +34,7 @@ target_sources(regard PRIVATE
   platform/described_gpu.cpp
   platform/orders.cpp
   platform/platform.cpp
+  outline/outline.cpp
   plugin/backend.cpp
   plugin/library.cpp
   plugin/loader.cpp
@@ -48,6 +49,8 @@ target_sources(regard PRIVATE
   select/profile_text.cpp
   select/registry.cpp
   select/report.cpp
+  select/small_case.cpp
+  select/trials.cpp
   select/walk.cpp
 )
 target_link_libraries(regard PRIVATE ${CMAKE_DL_LIBS})
@@ -66,6 +69,7 @@ if(REGARD_WITH_CUDA)
     gpu/host/marker.cu
     gpu/host/passes.cu
     gpu/host/schedule_maker.cu
+    outline/kernels.cu
     platform/cuda/append.cu
     platform/cuda/fence.cpp
     platform/cuda/merge.cu

@@ -10,7 +10,7 @@ from harness.call import Call, Refused
 from harness.case import Case
 
 
-def arguments(case: Case) -> tuple[list[Tensor], dict[str, Any]]:
+def arguments(case: Case, dense: bool = False) -> tuple[list[Tensor], dict[str, Any]]:
     """q, k and v, and the options of `regard.plan`."""
     row, arrays = case.row, [case.q, case.k, case.v]
     options: dict[str, Any] = {
@@ -29,7 +29,7 @@ def arguments(case: Case) -> tuple[list[Tensor], dict[str, Any]]:
         options["max_seqlen_k"] = case.block_table.shape[1] * row.block_size
         options |= {"block_table": case.block_table, "seq_lens": case.seq_lens}
         options["cu_seqlens_q"] = case.cu_seqlens_q
-    elif case.mask is None:
+    elif case.mask is None and not dense:
         options |= {"cu_seqlens_q": case.cu_seqlens_q, "cu_seqlens_k": case.cu_seqlens_k}
     else:  # As the models that have such masks give them.
         arrays = case.dense()
@@ -41,9 +41,9 @@ def arguments(case: Case) -> tuple[list[Tensor], dict[str, Any]]:
     return arrays, options
 
 
-def regard_call(case: Case, backend: str | None = None) -> Call:
+def regard_call(case: Case, backend: str | None = None, dense: bool = False) -> Call:
     """That backend, or the one that Regard chooses, with its plan made and prepared ahead."""
-    arrays, options = arguments(case)
+    arrays, options = arguments(case, dense)
     if lacking := sorted(options.keys() - regard.Options.__annotations__.keys()):
         raise Refused(f"it has no option {lacking[0]}")
     # A vision call only steers selection, and gives some backends' names another meaning.

@@ -122,6 +122,13 @@ class Backend {
 
   /// Called only for a request that the capabilities cover. Throws `Declined` to pass it on.
   virtual std::unique_ptr<Plan> plan(const Request& request, const DeviceInfo& device) const = 0;
+
+  /// Called before `plan`, unless the backend is forced. Throws `Declined` for a request that it
+  /// can serve, but too slowly to be chosen for.
+  virtual void vet(const Request& /*request*/, const DeviceInfo& /*device*/) const {}
+
+  /// Whether its first plan of each kind must pass a small case beside `cuda` or `cpu`.
+  virtual bool needs_trial(const DeviceInfo& /*device*/) const { return false; }
 };
 
 }  // namespace regard

@@ -14,6 +14,7 @@ void bind_capabilities(nb::module_& module);
 void bind_selection(nb::module_& module);
 void bind_plan(nb::module_& module);
 void bind_operations(nb::module_& module);
+void bind_outline(nb::module_& module);
 void bind_measure(nb::module_& module);
 void bind_plugins(nb::module_& module);
 void bind_cudnn(nb::module_& module);

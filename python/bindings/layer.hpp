@@ -31,7 +31,10 @@ struct Layer {
   Tensors tensors() const { return {call.first().view, k.view, v.view, out.view, lse.view}; }
 
   Lender lend(const std::vector<Array>& options) const {
-    return {{turned.view ? &turned : &call.first(), &k, &v, &out, &lse}, options};
+    const bool spare = out.library == Library::torch && !out_is_callers;
+    return {{turned.view ? &turned : &call.first(), &k, &v, &out, &lse},
+            options,
+            spare ? &out : nullptr};
   }
 
   /// A caller's `out` takes part in planning, since its layout may rule a backend out.

@@ -14,12 +14,20 @@ thread_local const Lender* innermost = nullptr;
 
 }  // namespace
 
-Lender::Lender(const std::array<const Array*, 5>& tensors, const std::vector<Array>& options)
-    : tensors_(tensors), options_(options), outer_(std::exchange(innermost, this)) {}
+Lender::Lender(const std::array<const Array*, 5>& tensors, const std::vector<Array>& options,
+               const Array* spare)
+    : tensors_(tensors), options_(options), spare_(spare), outer_(std::exchange(innermost, this)) {}
 
 Lender::~Lender() { innermost = outer_; }
 
-bool Lender::present() { return innermost != nullptr; }
+bool Lender::keeps(const TensorView& view) {
+  return innermost != nullptr && !innermost->owner_of(view).empty();
+}
+
+nb::object Lender::spare(const TensorView& view) {
+  const Array* array = innermost == nullptr ? nullptr : innermost->spare_;
+  return array != nullptr && array->view.data == view.data ? array->object : nb::none();
+}
 
 /// Reshaping a view leaves its address as it was.
 nb::list Lender::owner_of(const TensorView& view) const {
@@ -39,7 +47,7 @@ nb::object Lender::lend(const TensorView& view) {
   if (!view) return nb::none();
   const auto [begin, end] = view.elements() == 0 ? Footprint{} : footprint(view);
   const std::size_t bytes = end - begin;
-  const nb::object owner = present() ? innermost->owner_of(view) : nb::list();
+  const nb::object owner = innermost != nullptr ? innermost->owner_of(view) : nb::list();
   nb::ndarray<nb::array_api> memory(view.at(0) + begin, 1, &bytes, owner, nullptr,
                                     nb::dtype<std::uint8_t>(),
                                     dlpack::device_code(view.device.type), view.device.index);

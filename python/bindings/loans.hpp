@@ -12,13 +12,18 @@ namespace regard::python {
 /// array alive, so that a backend or a traceback that holds on to it reads no freed memory.
 class Lender {
  public:
-  Lender(const std::array<const Array*, 5>& tensors, const std::vector<Array>& options);
+  /// `spare` is the result, if this call has allocated it as a PyTorch tensor.
+  Lender(const std::array<const Array*, 5>& tensors, const std::vector<Array>& options,
+         const Array* spare);
   ~Lender();
   Lender(const Lender&) = delete;
   Lender& operator=(const Lender&) = delete;
 
-  /// False under a call from C++, whose memory Python cannot keep alive.
-  static bool present();
+  /// False for the memory of a call from C++, which Python cannot keep alive.
+  static bool keeps(const TensorView& view);
+
+  /// The tensor of this view, if nobody has seen it yet and it may be given other memory; or None.
+  static nb::object spare(const TensorView& view);
 
   /// A `regard._loans.Loan`, or None for a view that is absent.
   static nb::object lend(const TensorView& view);
@@ -28,6 +33,7 @@ class Lender {
 
   std::array<const Array*, 5> tensors_;
   const std::vector<Array>& options_;
+  const Array* spare_;
   const Lender* outer_;
 };
 

@@ -50,6 +50,7 @@ NB_MODULE(_core, module) {
   bind_selection(module);
   bind_plan(module);
   bind_operations(module);
+  bind_outline(module);
   bind_measure(module);
   bind_plugins(module);
   bind_cudnn(module);

@@ -9,6 +9,7 @@
 
 #include "bindings.hpp"
 #include "core/callers_form.hpp"
+#include "core/devices.hpp"
 #include "core/option_list.hpp"
 #include "core/text.hpp"
 #include "gil.hpp"
@@ -110,19 +111,24 @@ class PythonPlan final : public Plan {
       const std::array loans{Lender::lend(q), Lender::lend(k), Lender::lend(v), Lender::lend(out),
                              Lender::lend(lse)};
       unless_ending([&] {
-        (*run_)(loans[0], loans[1], loans[2], loans[3], loans[4],
+        (*run_)(loans[0], loans[1], loans[2], loans[3], loans[4], Lender::spare(tensors.out),
                 reinterpret_cast<std::uintptr_t>(execution.stream));
       });
     } catch (const nb::python_error& error) {
-      if (Lender::present()) throw;
+      if (Lender::keeps(tensors.out)) throw;
       // Its traceback holds arrays whose memory is about to be freed.
       fail<DeviceError>("backend '", selection().backend, "' failed: ", words_of(error));
     }
   }
 
-  void make_schedule(void* /*memory*/, Stream /*stream*/) const override {
+  void make_schedule(void* /*memory*/, Stream stream) const override {
     const Locked locked;
-    unless_ending((*run_).attr("prepare"));
+    // The planned arrays may be gone, so this one is empty, and only names the device.
+    const TensorView nothing =
+        TensorView::contiguous(nullptr, DType::boolean, {0}, request().tensors.q.device);
+    unless_ending([&] {
+      (*run_).attr("prepare")(Lender::lend(nothing), reinterpret_cast<std::uintptr_t>(stream));
+    });
   }
 
   Held run_;
@@ -133,7 +139,8 @@ class PythonBackend final : public Backend {
   explicit PythonBackend(nb::handle bridge)
       : bridge_(bridge),
         name_(to_text("name", bridge.attr("name"))),
-        package_(to_text("package", bridge.attr("package"))) {
+        package_(to_text("package", bridge.attr("package"))),
+        is_adapter_(nb::cast<bool>(bridge.attr("is_adapter"))) {
     for (const nb::handle declared : bridge.attr("capabilities")) {
       const Capabilities capabilities = to_capabilities(declared);
       if (std::ranges::count(declared_, capabilities.device, &Capabilities::device) != 0) {
@@ -175,21 +182,30 @@ class PythonBackend final : public Backend {
   }
 
   std::unique_ptr<Plan> plan(const Request& request, const DeviceInfo& /*device*/) const override {
-    const Tensors tensors = callers_tensors(request.tensors, request.batch);
-    return declining([&] {
-      const nb::object run =
-          method("plan")(Lender::lend(tensors.q), Lender::lend(tensors.k), Lender::lend(tensors.v),
-                         to_python(callers_options(request)));
-      return std::make_unique<PythonPlan>(request, run);
-    });
+    return declining([&] { return std::make_unique<PythonPlan>(request, ask("plan", request)); });
+  }
+
+  void vet(const Request& request, const DeviceInfo& /*device*/) const override {
+    if (is_adapter_) declining([&] { ask("vet", request); });
+  }
+
+  bool needs_trial(const DeviceInfo& device) const override {
+    return is_adapter_ && is_untried(device);
   }
 
  private:
   nb::object method(const char* name) const { return (*bridge_).attr(name); }
 
+  nb::object ask(const char* name, const Request& request) const {
+    const Tensors tensors = callers_tensors(request.tensors, request.batch);
+    return method(name)(Lender::lend(tensors.q), Lender::lend(tensors.k), Lender::lend(tensors.v),
+                        to_python(callers_options(request)));
+  }
+
   Held bridge_;
   std::string name_;
   std::string package_;
+  bool is_adapter_;
   std::vector<Capabilities> declared_;
 };
 

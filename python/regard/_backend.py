@@ -8,7 +8,7 @@ import importlib.metadata
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from regard._loans import Loan, NumPyArrays, TorchArrays
+from regard._loans import Loan, NumPyArrays, TorchArrays, adopt
 from regard._reports import Capabilities, Declined, Device
 
 
@@ -55,6 +55,17 @@ class Backend:
         return importlib.metadata.version(self.package) if self.package else ""
 
 
+class Wrapper(Backend):
+    """The base of Regard's own adapters, whose results are always fresh memory.
+
+    If the function that `plan` returns has a method `into`, that gets `out` too, and returns it
+    filled or else another result.
+    """
+
+    def vet(self, q: Any, k: Any, v: Any, **options: Any) -> None:
+        """Raise `Declined` for a call that it should get only when it is forced."""
+
+
 def explain(error: Exception) -> str:
     """Return the words with which a report gives what a backend raised."""
     return str(error) if isinstance(error, Declined) else f"{type(error).__name__}: {error}"
@@ -81,6 +92,7 @@ class Bridge:
                 raise ValueError(f"arrays is 'numpy', which has none on the device {device}")
         self.name, self.package = backend.name, backend.package
         self.version, self.probe = backend.version, backend.probe
+        self.is_adapter = isinstance(backend, Wrapper)
         self._backend = backend
         self._arrays = NumPyArrays() if backend.arrays == "numpy" else TorchArrays()
         self._faults: dict[Device, str | None] = {}
@@ -96,16 +108,23 @@ class Bridge:
         if self._faults[device] is not None:
             raise Declined(self._faults[device])
 
+    def vet(self, q: Loan, k: Loan, v: Loan, given: dict[str, Any]) -> None:
+        """Ask an adapter whether it wants a call that does not force it."""
+        assert isinstance(self._backend, Wrapper)
+        self._backend.vet(*map(self._arrays.read, (q, k, v)), **self._options(given))
+
     def plan(self, q: Loan, k: Loan, v: Loan, given: dict[str, Any]) -> _Runner:
         """Return what the extension's plan calls at each run."""
-        options = {
+        attend = self._backend.plan(*map(self._arrays.read, (q, k, v)), **self._options(given))
+        if not callable(attend):
+            raise Declined(f"its plan returned {attend!r}, which cannot be called")
+        return _Runner(self.name, self._arrays, attend, self.is_adapter)
+
+    def _options(self, given: dict[str, Any]) -> dict[str, Any]:
+        return {
             name: self._arrays.hold(name, value) if isinstance(value, Loan) else value
             for name, value in given.items()
         }
-        attend = self._backend.plan(*map(self._arrays.read, (q, k, v)), **options)
-        if not callable(attend):
-            raise Declined(f"its plan returned {attend!r}, which cannot be called")
-        return _Runner(self.name, self._arrays, attend)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,14 +132,22 @@ class _Runner:
     name: str
     arrays: NumPyArrays | TorchArrays
     attend: Callable[..., Any]
+    of_adapter: bool
 
-    def prepare(self) -> None:
+    def prepare(self, memory: Loan, stream: int) -> None:
         if hasattr(self.attend, "prepare"):
-            self.attend.prepare()
+            with self.arrays.running(memory, stream):
+                self.attend.prepare()
 
-    def __call__(self, q: Loan, k: Loan, v: Loan, out: Loan, lse: Loan | None, stream: int) -> None:
+    def __call__(
+        self, q: Loan, k: Loan, v: Loan, out: Loan, lse: Loan | None, spare: Any, stream: int
+    ) -> None:
+        """`spare` is the tensor of `out`, if Regard has just allocated it."""
         with self.arrays.running(out, stream):
-            returned = self.attend(*map(self.arrays.read, (q, k, v)))
+            arrays = [self.arrays.read(loan) for loan in (q, k, v)]
+            into = getattr(self.attend, "into", None) if self.of_adapter else None
+            target = self.arrays.read(out) if into and min(out.strides) >= 0 else None
+            returned = into(*arrays, target) if into else self.attend(*arrays)
             results = returned if isinstance(returned, tuple) else (returned,)
             loans = [out] if lse is None else [out, lse]
             shapes = [
@@ -132,5 +159,7 @@ class _Runner:
                     f"backend '{self.name}' returned arrays of shapes {shapes}; "
                     f"expected {[loan.shape for loan in loans]}"
                 )
-            for loan, result in zip(loans, results, strict=True):
-                self.arrays.write(loan, result)
+            if results[0] is not target and not (self.of_adapter and adopt(spare, results[0])):
+                self.arrays.write(out, results[0])
+            if lse is not None:
+                self.arrays.write(lse, results[1])

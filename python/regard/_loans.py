@@ -120,5 +120,13 @@ class TorchArrays:
         return memory.view(dtype).as_strided(loan.shape, strides), backwards
 
 
+def adopt(spare: Tensor | None, result: Tensor) -> bool:
+    """Give `spare` the memory of a fresh `result` in place of a copy of it, if the two are alike."""
+    if spare is None or result.dtype != spare.dtype or not result.is_contiguous():
+        return False
+    spare.set_(result.untyped_storage(), result.storage_offset(), spare.shape, spare.stride())
+    return True
+
+
 def _flipped(tensor: Tensor, axes: list[int]) -> Tensor:
     return tensor.flip(axes) if axes else tensor

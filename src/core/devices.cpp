@@ -1,6 +1,7 @@
 #include "core/devices.hpp"
 
 #include <algorithm>
+#include <cstdlib>
 #include <deque>
 #include <limits>
 #include <mutex>
@@ -45,6 +46,15 @@ std::string_view name_of(DeviceType type) {
 std::ostream& operator<<(std::ostream& stream, Device device) {
   stream << name_of(device.type);
   return device.type == DeviceType::cpu ? stream : stream << ':' << device.index;
+}
+
+bool is_untried(const DeviceInfo& device) {
+  const char* variable = std::getenv("REGARD_UNTRIED");
+  const std::string_view asked = variable == nullptr ? "" : variable;
+  if (asked == "1") return true;
+  if (!asked.empty() && asked != "0")
+    fail("REGARD_UNTRIED is '", printable(asked), "'; it must be 0 or 1");
+  return device.device.type == DeviceType::cuda && device.compute_capability / 10 != 9;
 }
 
 }  // namespace regard

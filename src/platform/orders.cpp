@@ -1,4 +1,5 @@
 // The default order of backends on each built-in platform.
+#include <algorithm>
 #include <array>
 #include <string_view>
 
@@ -25,12 +26,22 @@ constexpr auto kGpuOrders = std::to_array<GpuOrders>({
      {"hopper", "cuda", "flashinfer", "flash_attn", "cudnn", "flex_attention", "torch_sdpa"},
      {"hopper", "cudnn", "cuda", "flash_attn", "flashinfer", "flex_attention", "torch_sdpa"}},
     {10,
-     {"flashinfer", "cuda", "flash_attn", "cudnn", "flex_attention", "torch_sdpa", "hopper"},
+     {"cuda", "flash_attn", "flashinfer", "cudnn", "flex_attention", "torch_sdpa", "hopper"},
      {"cudnn", "cuda", "flash_attn", "flashinfer", "flex_attention", "torch_sdpa", "hopper"}},
     {kAnyGeneration,
      {"cuda", "flash_attn", "flashinfer", "cudnn", "flex_attention", "torch_sdpa", "hopper"},
      {"cuda", "flash_attn", "cudnn", "flashinfer", "flex_attention", "torch_sdpa", "hopper"}},
 });
+
+/// What the adapter hands to FlashInfer's kernels for the tensor cores of SM 10.x, within its
+/// declaration. For all else it has only kernels of `cuda`'s kind.
+bool reaches_flashinfers_blackwell_kernels(const Config& config) {
+  constexpr std::array kBlockSizes{16, 32, 64};
+  constexpr int kLargestGroup = 16;
+  return std::ranges::count(kBlockSizes, config.block_size) != 0 &&
+         config.num_heads <= std::int64_t{kLargestGroup} * config.num_kv_heads &&
+         (config.causal || !config.has_window) && !config.has_padding && !config.return_lse;
+}
 
 }  // namespace
 
@@ -42,7 +53,10 @@ std::vector<std::string> gpu_order(int compute_capability, const Config& config)
   const GpuOrders* row = kGpuOrders.data();
   while (row->generation != compute_capability / 10 && row->generation != kAnyGeneration) ++row;
   const bool encodes = config.vision || !has_cache(config.attn_type);
-  const Order& order = encodes ? row->encoders : row->decoders;
+  Order order = encodes ? row->encoders : row->decoders;
+  if (row->generation == 10 && !encodes && reaches_flashinfers_blackwell_kernels(config))
+    std::ranges::stable_partition(order,
+                                  [](std::string_view name) { return name == "flashinfer"; });
   return {order.begin(), order.end()};
 }
 

@@ -8,6 +8,7 @@
 #include "core/text.hpp"
 #include "regard/backend.hpp"
 #include "regard/selection.hpp"
+#include "select/trials.hpp"
 #include "select/walk.hpp"
 
 namespace regard {
@@ -49,6 +50,7 @@ struct Registry::State {
   std::vector<const Backend*> known;
   std::uint64_t edition = 0;  // Of `known`.
   std::unordered_map<Question, Answer, QuestionHash> answers;
+  selecting::Trials trials;
 
   void replace_known(std::vector<const Backend*> backends) {
     known = std::move(backends);
@@ -92,6 +94,7 @@ void Registry::remove(const Backend& backend) {
   const std::unique_lock lock(state_->mutex);
   std::vector<const Backend*> known = state_->known;
   if (std::erase(known, &backend) == 0) fail("backend '", backend.name(), "' is not registered");
+  state_->trials.forget(backend);
   state_->replace_known(std::move(known));
 }
 
@@ -121,13 +124,24 @@ std::unique_ptr<Plan> Registry::plan(const Request& request, const Platform& pla
   const Question question = ask(request.config, platform, options);
   std::vector<Rejection> declined;
   Answer answer = state_->answer(question);
+  const auto make = [&](const Backend& backend, const Request& asked) {
+    std::unique_ptr<Plan> plan = backend.plan(asked, device);
+    if (plan == nullptr) throw Declined("it returned no plan");
+    plan->takes_unaligned_ =
+        backend.capabilities_on(device.device.type).features.contains(Feature::unaligned);
+    plan->selection_ = answer.selection;
+    return plan;
+  };
   while (answer.backend != nullptr) {
     try {
-      std::unique_ptr<Plan> plan = answer.backend->plan(request, device);
-      if (plan == nullptr) throw Declined("it returned no plan");
-      plan->takes_unaligned_ =
-          answer.backend->capabilities_on(device.device.type).features.contains(Feature::unaligned);
-      plan->selection_ = std::move(answer.selection);
+      const Backend& backend = *answer.backend;
+      if (question.forced.empty()) backend.vet(request, device);
+      std::unique_ptr<Plan> plan = make(backend, request);
+      if (backend.needs_trial(device)) {
+        // The backend that serves everything on a device has the device's name.
+        const Backend& judge = find(name_of(device.device.type));
+        state_->trials.require_pass(backend, judge, request, platform, make);
+      }
       return plan;
     } catch (const Declined& refusal) {
       declined.push_back({answer.selection->backend, {{"plan_failed", refusal.what()}}});

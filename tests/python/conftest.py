@@ -14,6 +14,7 @@ def no_forced_backend(monkeypatch):
     monkeypatch.delenv("REGARD_BACKEND", raising=False)
     monkeypatch.delenv("REGARD_VISION_BACKEND", raising=False)
     monkeypatch.delenv("REGARD_PROFILE", raising=False)
+    monkeypatch.delenv("REGARD_UNTRIED", raising=False)
 
 
 @pytest.fixture(scope="session")

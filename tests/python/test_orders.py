@@ -41,6 +41,9 @@ def test_no_valid_config_ends_without_a_backend(platform, attn_type):
         choice = regard.select(random_config(draw, attn_type), platform, without=without)
         assert choice.backend not in without
         assert platform.partition(":")[0] in [choice.backend, *choice.alternatives]
+        # `hopper` has SM 9.0's tensor cores, and the libraries have newer ones only on SM 10.x.
+        hints = [note for note in choice.notes if "install" in note]
+        assert not hints or platform.startswith("cuda:sm10")
 
 
 @pytest.mark.parametrize(
@@ -61,13 +64,21 @@ def test_each_generations_first_choice(platform, without, vision, decoder):
         return regard.select(regard.Config(head_size=64, **fields), platform, without=without)
 
     assert chosen(attn_type="encoder", vision=True).backend == vision
-    assert chosen().backend == decoder
+    assert chosen(block_size=16).backend == decoder
 
 
 def test_blackwell_without_flashinfer_says_what_to_install():
     config = regard.Config(head_size=128, block_size=16)
     choice = regard.select(config, "cuda:sm100", without=["flashinfer"])
     assert (choice.backend, "install flashinfer-python" in choice.notes[0]) == ("cuda", True)
+
+
+@pytest.mark.parametrize("fields", [{}, {"block_size": 48}, {"block_size": 16, "return_lse": True}])
+def test_flashinfer_is_neither_first_nor_advised_without_a_blackwell_kernel(fields):
+    config = regard.Config(head_size=128, **fields)
+    assert regard.select(config, "cuda:sm100").backend == "cuda"
+    notes = regard.select(config, "cuda:sm100", without=["flashinfer"]).notes
+    assert not [note for note in notes if "install" in note]
 
 
 @pytest.mark.parametrize("platform", GPUS)

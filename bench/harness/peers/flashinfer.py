@@ -58,6 +58,16 @@ def flashinfer(module: ModuleType, case: Case) -> Call:
     return Call(lambda: wrapper.run(q, (case.k, case.v), out=out))
 
 
+def decoding_entry(case: Case) -> Call:
+    """Its call that reads the lengths and the block table on the device."""
+    accept_only(case)
+    decode = importlib.import_module("flashinfer").decode.trtllm_batch_decode_with_kv_cache
+    batch = case.block_table, case.seq_lens, case.max_k
+    options = {"bmm1_scale": case.scale, "window_left": case.row.window[0], "kv_layout": "NHD"}
+    workspace = torch.zeros(32 * 2**20, dtype=torch.uint8, device=case.device)
+    return Call(lambda: decode(case.q, (case.k, case.v), workspace, *batch, **options))
+
+
 @functools.cache
 def _workspace(device: str) -> Tensor:
     return torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=device)

@@ -8,11 +8,11 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
-from regard._backend import Backend
+from regard._backend import Wrapper
 from regard._core import Sizes
 from regard._reports import Capabilities, Declined, Device
 
@@ -35,24 +35,53 @@ def _is_installed(module: str) -> bool:
     return (sys.modules[module] if module in sys.modules else find_spec(module)) is not None
 
 
-class Adapter(Backend):
-    """The module of its name, beside this one, has its `plan`."""
+@cache
+def _torch_version() -> str:
+    """Read once, as every selection probes."""
+    try:
+        return importlib.metadata.version("torch")
+    except importlib.metadata.PackageNotFoundError:
+        return ""
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
+
+
+class Adapter(Wrapper):
+    """The module of its name, beside this one, has its `plan`.
+
+    It also has `detour`, which says why a call would cost much more than the library's kernel.
+    """
 
     arrays = "torch"
 
-    def __init__(self, name: str, package: str, *capabilities: Capabilities) -> None:
+    def __init__(
+        self, name: str, package: str, *capabilities: Capabilities, torch_from: str = "0"
+    ) -> None:
         self.name, self.package, self.capabilities = name, package, capabilities
+        self._torch_from = torch_from
 
     def probe(self, device: Device) -> None:
-        """See that PyTorch can be found."""
+        """See that a PyTorch that is new enough can be found."""
         if not _is_installed("torch"):
             raise Declined("PyTorch is not installed")
+        installed = _torch_version()
+        if installed and _release(installed) < _release(self._torch_from):
+            raise Declined(
+                f"PyTorch is {installed}, and this adapter needs {self._torch_from} or later"
+            )
 
     def load(self, device: Device) -> None:
         """Import the library."""
         if device.name != "cpu" and not importlib.import_module("torch").cuda.is_available():
             raise Declined("this PyTorch cannot use the GPU")
         self._module = importlib.import_module(f"{__name__}.{self.name}")
+
+    def vet(self, q: Any, k: Any, v: Any, **options: Any) -> None:
+        """On a GPU, take only what goes straight to the library's kernel."""
+        if q.is_cuda and (why := self._module.detour(q, k, v, options)):
+            raise Declined(f"{why}, so it runs only when forced")
 
     def plan(self, q: Any, k: Any, v: Any, **options: Any) -> Callable[[Any, Any, Any], Any]:
         """Hand over to the module."""
@@ -71,20 +100,6 @@ class _FlashAttention(Adapter):
             return f"{super().version()}+{importlib.metadata.version('flash-attn')}"
         except importlib.metadata.PackageNotFoundError:
             return super().version()
-
-
-class _FlexAttention(Adapter):
-    @cached_property
-    def _installed(self) -> str:
-        """Read once, as every selection probes."""
-        return self.version()
-
-    def probe(self, device: Device) -> None:
-        """See that PyTorch's compiler has the switches that the adapter sets."""
-        super().probe(device)
-        release = [int(number) for number in re.findall(r"\d+", self._installed)[:2]]
-        if release and release < [2, 8]:
-            raise Declined(f"PyTorch is {self._installed}, and this adapter needs 2.8 or later")
 
 
 class _FlashInfer(Adapter):
@@ -117,7 +132,10 @@ ADAPTERS = (
         ),
     ),
     _FlashAttention(
-        "flash_attn", "torch", replace(_HALF_ON_GPU, head_sizes=Sizes(step=8, most=256))
+        "flash_attn",
+        "torch",
+        replace(_HALF_ON_GPU, head_sizes=Sizes(step=8, most=256)),
+        torch_from="2.8",  # Earlier ones have an older FlashAttention, with other results' layouts.
     ),
     Adapter(
         "torch_sdpa",
@@ -125,10 +143,11 @@ ADAPTERS = (
         _SDPA,
         replace(_SDPA, device="cuda", compute_capabilities=Sizes(least=80)),
     ),
-    _FlexAttention(
+    Adapter(
         "flex_attention",
         "torch",
         _FLEX,
         replace(_HALF_ON_GPU, block_sizes=Sizes(), features=_FLEX.features - {"mla"}),
+        torch_from="2.8",  # For the compiler's switches that the adapter sets.
     ),
 )

@@ -1,19 +1,9 @@
-"""FlashInfer's FlashAttention-2 kernel for paged keys. Unpaged keys are pages of one token.
+"""FlashInfer's entry points that read lengths and block tables on the device.
 
-FlashInfer schedules on the host, from lengths that Regard reads only on the device. So it is
-planned for a fixed number of requests of one query tile each, which no length can outgrow, and at
-each run the batch is cut into such requests on the device. That takes two things for granted
-which its source shows but its interface does not promise, hence `_SERIES`:
-
-- With keys unsplit, the kernel reads every length from the index arrays, and writes request r's
-  result from row r × the planned length.
-- A request's pages start at its `indptr`, and its length is worked out as
-  (next `indptr` - `indptr` - 1) × page size + `last_page_len`, or 0 if the two `indptr` are equal.
+It picks the kernel: TensorRT-LLM's for the tensor cores of SM 10.x, and XQA, which only decodes, on
+SM 9.x and 12.x. src/platform/orders.cpp knows which layers get the former.
 """
 
-import copy
-import math
-import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,7 +11,8 @@ import flashinfer
 import torch
 from torch import Tensor
 
-from regard._adapters import spans
+from regard._adapters import flashinfer_fa2, once, spans
+from regard._adapters.outline import Outline, Outliner, Unit, is_decoding
 from regard._adapters.spans import Call, Result
 from regard._reports import Declined
 
@@ -29,240 +20,128 @@ _SERIES = "0.7."
 if not flashinfer.__version__.startswith(_SERIES):
     raise Declined(f"FlashInfer is {flashinfer.__version__}, and the adapter needs {_SERIES}x")
 
-# Its query tiles hold this many pairs of a token and a head that share a KV head.
-_SMALLEST_TILE, _LARGEST_TILE = 16, 128
-# Decoding splits keys until there are about this many thread blocks.
-_ENOUGH_BLOCKS = 256
-_LEAST_KEYS_IN_A_PART = 256
-# A window that hides nothing lets one compiled module serve layers with and without one.
-_NO_WINDOW = 2**30
-# It keeps offsets into q and into the page list in 32 bits.
+_BLOCK_SIZES = 16, 32, 64
+_LARGEST_GROUP = 16
+_DECODES_ON, _PREFILLS_ON = {9, 10, 12}, {10}
+_LONGEST_WINDOW = 2**30
+# XQA's counters take the first 8 MB, and partial results of split keys at most 10 MB.
+_WORKSPACE_BYTES = 24 * 2**20
+_MOST_SEQUENCES = 65535
 _MOST_OFFSET = 2**31 - 1
 
 
-class Schedule(NamedTuple):
-    """All that one of FlashInfer's plans depends on: `requests` of `rows` queries each."""
+class _Kernel(NamedTuple):
+    """What FlashInfer compiles or loads a kernel for."""
 
-    device: torch.device
+    decodes: bool
     dtype: torch.dtype
-    requests: int
-    rows: int
-    heads: int
-    kv_heads: int
+    block_size: int
+    group: int
     size: int
-    page_size: int
     causal: bool
-    left: int
+    has_window: bool
 
 
-class Requests(NamedTuple):
-    """Where each request's queries and keys start, and how many it has."""
-
-    first_query: Tensor
-    queries: Tensor
-    first_page: Tensor
-    keys: Tensor
+def _generation(array: Tensor) -> int:
+    return torch.cuda.get_device_capability(array.device)[0]
 
 
-# Nothing is ever dropped, because a captured graph may read it. `_rounded_up` keeps them few.
-_wrappers: dict[Schedule, Any] = {}
-_planning = threading.Lock()
-
-
-def _planned(schedule: Schedule) -> Any:
-    requests, rows, page_size = schedule.requests, schedule.rows, schedule.page_size
-
-    def zeros(*shape: int, dtype: torch.dtype = schedule.dtype) -> Tensor:
-        return torch.zeros(shape, dtype=dtype, device=schedule.device)
-
-    no_workspace = zeros(16, dtype=torch.uint8)
-    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(no_workspace, "NHD", backend="fa2")
-    # Three int32 for each tile and one for each request, in place of its default of 8 MB.
-    tiles = requests * math.ceil(rows * schedule.heads / schedule.kv_heads / _SMALLEST_TILE)
-    wrapper.reset_workspace_buffer(no_workspace, zeros(16 * tiles + 256, dtype=torch.uint8))
-    steps, pages = (
-        torch.arange(requests + 1, dtype=torch.int32, device="cpu"),
-        -(-rows // page_size),
-    )
-    wrapper.plan(
-        steps * rows,
-        steps * pages,
-        zeros(requests * pages, dtype=torch.int32),
-        torch.full_like(steps[1:], page_size),
-        schedule.heads,
-        schedule.kv_heads,
-        schedule.size,
-        page_size,
-        causal=schedule.causal,
-        sm_scale=1.0,
-        window_left=schedule.left,
-        q_data_type=schedule.dtype,
-        disable_split_kv=True,
-    )
-    # Its first run loads the kernel and uploads a table, which a capture would not allow.
-    cache = zeros(1, page_size, schedule.kv_heads, schedule.size)
-    wrapper.run(zeros(requests * rows, schedule.heads, schedule.size), (cache, cache))
-    if cache.is_cuda:
-        torch.cuda.current_stream().synchronize()
-    # The uploads are over. Every copy of the wrapper would poll these when it is deleted.
-    wrapper._pin_memory_copy_events = []
-    return wrapper
-
-
-def _wrapper_for(schedule: Schedule, q: Tensor) -> Any:
-    with _planning, torch.cuda.device(q.get_device()):
-        if schedule not in _wrappers:
-            spans.require_no_capture(q)
-            _wrappers[schedule] = _planned(schedule)
-        return _wrappers[schedule]
-
-
-def _rounded_up(count: int, bits: int) -> int:
-    """Return the least number from `count` that has at most so many significant bits."""
-    step = 1 << max(count.bit_length() - bits, 0)
-    return -(-count // step) * step
-
-
-def _pages(
-    call: Call, k: Tensor, v: Tensor, starts: Tensor
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Return k and v as pages, one list of page numbers, and each sequence's place in that."""
-    sequence = call.arange(call.batch)
-    if call.table is not None:
-        pages, starts = call.table.clamp(0, len(k) - 1), sequence * call.table.shape[1]
+def _launch(
+    kernel: _Kernel,
+    arrays: tuple[Tensor, Tensor, Tensor],
+    out: Tensor,
+    outline: Outline,
+    bounds: tuple[int, int],
+    scale: float,
+    left: int,
+) -> None:
+    (q, k, v), lengths = arrays, outline.key_lengths
+    # Each run has its own, as runs may overlap. XQA counts the parts of each KV head from zero.
+    workspace = q.new_empty(_WORKSPACE_BYTES, dtype=torch.uint8)
+    workspace[: 4 * len(lengths) * k.shape[2]].zero_()
+    arguments = q, (k, v), workspace, outline.block_table, lengths
+    common = {"bmm1_scale": scale, "bmm2_scale": 1.0, "window_left": left, "kv_layout": "NHD"}
+    # If launched early, the kernel would read the outline before it is written.
+    common |= {"out": out, "enable_pdl": False}
+    if kernel.decodes:
+        flashinfer.decode.trtllm_batch_decode_with_kv_cache(*arguments, bounds[1], **common)
     else:
-        pages, dense = call.arange(call.k_tokens), k.dim() == 4
-        k, v, pitch = spans.by_token(k, v)
-        k, v = k[:, None], v[:, None]
-        if dense:
-            pages, starts = pages + pitch * sequence[:, None], starts + sequence * call.k_tokens
-    # Unequal strides would compile another module in the middle of a run.
-    if k.stride() != v.stride() or max(k.stride()) > _MOST_OFFSET:
-        k, v = (array.clone(memory_format=torch.contiguous_format) for array in (k, v))
-    return k, v, pages.int().flatten(), starts
+        flashinfer.prefill.trtllm_batch_context_with_kv_cache(
+            *arguments,
+            *bounds,
+            batch_size=len(lengths),
+            cum_seq_lens_q=outline.query_starts,
+            cum_seq_lens_kv=torch.nn.functional.pad(lengths, (1, 0)).cumsum(0, dtype=torch.int32),
+            causal=kernel.causal,
+            **common,
+        )
 
 
-def _split(requests: Requests, parts: int, page_size: int) -> Requests:
-    """Share each request's keys among `parts` requests, in whole pages."""
-    first_query, queries, first_page, keys = (array[:, None] for array in requests)
-    share = -(-keys // (parts * page_size))
-    skipped = share * torch.arange(parts, device=keys.device)
-    keys = (keys - skipped * page_size).clamp(min=0).minimum(share * page_size)
-    arrays = first_query, queries, first_page + skipped, keys
-    return Requests(*(array.expand_as(keys).flatten() for array in arrays))
+def _load(kernel: _Kernel, device: torch.device) -> None:
+    """Compile while planning, when a failure only passes the call on."""
+    q = torch.zeros(1, kernel.group, kernel.size, dtype=kernel.dtype, device=device)
+    cache = q.new_zeros(1, kernel.block_size, 1, kernel.size)
+    starts = torch.arange(2, dtype=torch.int32, device=device)
+    outline = Outline(starts, starts, starts[1:], starts[None, :1], starts[:1].bool())
+    left = 1 if kernel.has_window else -1
+    _launch(kernel, (q, cache, cache), torch.empty_like(q), outline, (1, 1), 1.0, left)
 
 
-def _merged(out: Tensor, lse: Tensor, parts: int) -> tuple[Tensor, Tensor]:
-    out, lse = out.view(-1, parts, *out.shape[1:]), lse.view(-1, parts, lse.shape[1])
-    weights = lse.softmax(1)[..., None]
-    return (out * weights).sum(1).to(out.dtype), lse.logsumexp(1)
-
-
-class _Plan:
+class _Direct:
     def __init__(self, call: Call, q: Tensor, k: Tensor) -> None:
-        causal = call.right == 0
-        if not causal and (call.left, call.right) != (None, None):
-            raise Declined(f"window is {call.options['window']}; it has only causal windows")
-        heads, kv_heads, size = q.shape[-2], k.shape[-2], q.shape[-1]
-        group, tokens = heads // kv_heads, math.prod(q.shape[:-2])
-        rows = max(_rounded_up(-(-tokens // call.batch), 1), _SMALLEST_TILE // group)
-        rows = min(rows, max(_LARGEST_TILE // group, 1), _rounded_up(call.most_queries, 1))
-        tiles = min(call.batch * -(-call.most_queries // rows), call.batch + tokens // rows)
-        self.tiles, self.parts = _rounded_up(tiles, 3), 1
-        # The kernel would align a causal mask or a window with the end of each part.
-        if call.most_queries == 1 and call.left is None:
-            parts = min(
-                _ENOUGH_BLOCKS // (tiles * kv_heads), call.most_keys // _LEAST_KEYS_IN_A_PART
-            )
-            self.parts = _rounded_up(max(parts, 1), 1)
-        requests = self.tiles * self.parts
-        keys = call.k_tokens * (1 if k.dim() == 3 else call.batch)
-        if max(requests * rows * heads * size, 2 * keys) > _MOST_OFFSET:
-            raise Declined("the batch is too large for its 32-bit offsets")
         self.call, (self.sign, self.scale) = call, spans.positive_scale(call.options["scale"])
-        page_size = 1 if call.table is None else k.shape[1]
-        left = _NO_WINDOW if call.left is None else call.left
-        self.schedule = Schedule(
-            q.device, q.dtype, requests, rows, heads, kv_heads, size, page_size, causal, left
+        self.left = min(call.options.get("window", (-1, -1))[0], _LONGEST_WINDOW)
+        decodes, group = is_decoding(call), q.shape[-2] // k.shape[-2]
+        causal = decodes or call.right == 0
+        self.kernel = _Kernel(
+            decodes, q.dtype, call.block_size, group, q.shape[-1], causal, self.left >= 0
         )
-        self.wrapper = _wrapper_for(self.schedule, q)
+        once.built(q, self.kernel, lambda device: _load(self.kernel, device), q.device)
+        self.outliner = Outliner(call, Unit.ROW if decodes else Unit.SEQUENCE)
+        self.prepare = self.outliner.prepare
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Result:
-        call, rows = self.call, self.schedule.rows
-        (q_starts, q_lengths), (k_starts, k_lengths) = call.queries(), call.keys()
-        k, v, pages, first_pages = _pages(call, k, v, k_starts)
-        # Queries that see no key are left out: it masks wrongly if they outnumber the keys.
-        seeing = (
-            q_lengths.minimum(k_lengths) if self.schedule.causal else q_lengths * (k_lengths > 0)
-        )
-        queries = spans.Spans(q_starts + q_lengths - seeing, seeing)
-        counts = -(-seeing // rows)
-        requests, first_tiles = self._cut(queries, counts, first_pages, k_lengths)
-        if self.parts > 1:
-            requests = _split(requests, self.parts, self.schedule.page_size)
-        out, lse = self._run(q.flatten(0, -3), k, v, pages, requests)
-        if self.parts > 1:
-            out, lse = _merged(out, lse, self.parts)
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return self.into(q, k, v, None)
 
-        sequence, place, padding = call.rows(queries)
-        source = (first_tiles[sequence] * rows + place).clamp(0, len(out) - 1)
-        out = out[source].masked_fill_(padding[..., None, None], 0)
-        if call.options.get("return_lse"):
-            return out, lse[source].masked_fill_(padding[..., None], -math.inf)
+    def into(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None) -> Tensor:
+        if out is None or not out.is_contiguous():
+            out = torch.empty_like(q, memory_format=torch.contiguous_format)
+        if not _is_in_reach(k, v):  # These arrays are laid out otherwise than the planned ones.
+            k, v = (array.clone(memory_format=torch.contiguous_format) for array in (k, v))
+        q = (q if self.sign == 1 else q * self.sign).flatten(0, -3).contiguous()
+        outline, bounds = self.outliner(), (self.call.most_queries, self.call.most_keys)
+        _launch(self.kernel, (q, k, v), out.view(q.shape), outline, bounds, self.scale, self.left)
+        outline.clear(out)
         return out
 
-    def _cut(
-        self, queries: spans.Spans, counts: Tensor, first_pages: Tensor, k_lengths: Tensor
-    ) -> tuple[Requests, Tensor]:
-        """Return a request for each tile, and each sequence's first. Spare tiles are empty."""
-        call, schedule = self.call, self.schedule
-        tile, ends = call.arange(self.tiles), counts.cumsum(0)
-        first_tiles = ends - counts
-        sequence = torch.searchsorted(ends, tile, right=True).clamp(max=call.batch - 1)
-        before = (tile - first_tiles[sequence]) * schedule.rows
-        remaining = queries.lengths[sequence] - before
-        count = remaining.clamp(0, schedule.rows)
-        first_query = queries.starts[sequence] + before
-        if not call.ragged:
-            first_query += sequence * call.q_tokens
-        keys, first_page = k_lengths[sequence], first_pages[sequence]
-        if schedule.causal:
-            keys = keys - (remaining - count)
-        if call.left is not None:
-            unseen = (keys - count - call.left).clamp(min=0) // schedule.page_size
-            keys, first_page = keys - unseen * schedule.page_size, first_page + unseen
-        return Requests(first_query, count, first_page, keys * (count > 0)), first_tiles
 
-    def _run(
-        self, q: Tensor, k: Tensor, v: Tensor, pages: Tensor, requests: Requests
-    ) -> tuple[Tensor, Tensor]:
-        """Return `rows` rows for each request, and their natural log-sum-exp."""
-        call, schedule = self.call, self.schedule
-        q_offsets = torch.nn.functional.pad(requests.queries.cumsum(0), (1, 0))
-        row = call.arange(schedule.requests * schedule.rows)
-        owner = torch.searchsorted(q_offsets[1:-1], row, right=True)
-        q = q[(row + (requests.first_query - q_offsets[:-1])[owner]).clamp(0, len(q) - 1)]
+def _is_in_reach(k: Tensor, v: Tensor) -> bool:
+    return k.stride() == v.stride() and 0 < min(k.stride()) <= max(k.stride()) <= _MOST_OFFSET
 
-        # Requests share the page list. They take turns between two copies of it, so that no two
-        # neighbours start at one place, and `last_page_len` makes up the true length.
-        starts = requests.first_page.clamp(max=len(pages) - 1)
-        starts[1::2] += len(pages)
-        indptr = torch.nn.functional.pad(starts, (0, 1), value=2 * len(pages))
-        last_page_len = requests.keys - (indptr.diff() - 1) * schedule.page_size
 
-        # A copy keeps runs on different streams apart; they share only the fixed schedule.
-        wrapper = copy.copy(self.wrapper)
-        wrapper._qo_indptr_buf = q_offsets.int()
-        wrapper._paged_kv_indptr_buf = indptr.int()
-        wrapper._paged_kv_indices_buf = pages.repeat(2)
-        wrapper._paged_kv_last_page_len_buf = last_page_len.int()
-        q = q.contiguous() if self.sign == 1 else q.contiguous() * self.sign
-        # If launched early, the kernel would read the index arrays before they are written.
-        out, lse = wrapper.run(q, (k, v), q_scale=self.scale, return_lse=True, enable_pdl=False)
-        return out, lse * math.log(2)
+def detour(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> str | None:
+    """Say what keeps the call from going straight to one of those kernels."""
+    call = Call(q, k, options)
+    decodes, padded = is_decoding(call), bool(options.keys() & {"seq_lens_q", "seq_starts_q"})
+    lacking = {
+        "keys that are not in blocks of 16, 32 or 64": call.block_size not in _BLOCK_SIZES,
+        "this GPU": _generation(q) not in _DECODES_ON,
+        "several queries a sequence on this GPU": not decodes
+        and _generation(q) not in _PREFILLS_ON,
+        "padded queries": not decodes and (padded or call.most_queries == 1),
+        "return_lse": bool(options.get("return_lse")),
+        "a window that is not causal": "window" in options and call.right != 0,
+        "over 16 heads for a KV head": q.shape[-2] > _LARGEST_GROUP * k.shape[-2],
+        "so many sequences": (call.q_rows if decodes else call.batch) > _MOST_SEQUENCES,
+        "these strides of k and v": not _is_in_reach(k, v),
+    }
+    what = next((name for name, lacks in lacking.items() if lacks), None)
+    return what and f"it has no direct call for {what}"
 
 
 def plan(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Callable[..., Result]:
-    """Return the function for each layer. The first of its dtype and head size may compile."""
+    """Return the function for each layer. The first of its kind may compile."""
     call = Call(q, k, options)
-    return call.nothing_seen if call.empty else _Plan(call, q, k)
+    if call.empty:
+        return call.nothing_seen
+    return flashinfer_fa2.Tiled(call, q, k) if detour(q, k, v, options) else _Direct(call, q, k)

@@ -108,6 +108,11 @@ def _compile(q: Tensor, v: Tensor) -> None:
         _compiled.add(kind)
 
 
+def detour(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> str:
+    """Say what keeps the call from going straight to the kernel."""
+    return "it would copy and pad q, k and v"
+
+
 def plan(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Callable[..., Tensor]:
     """Return the function for each layer."""
 

@@ -52,6 +52,8 @@ class Call:
         offsets = options.get("cu_seqlens_q")
         self.batch = len(q) if not self.ragged else 1 if offsets is None else len(offsets) - 1
         self.q_tokens = q.shape[-3]
+        self.q_rows = q.shape[:-2].numel()
+        self.blocks, self.block_size = (0, 1) if self.table is None else k.shape[:2]
         self.k_tokens = k.shape[-3] * (1 if self.table is None else self.table.shape[1])
         self.most_queries: int = options["max_seqlen_q"]
         self.most_keys: int = options["max_seqlen_k"]
@@ -112,19 +114,28 @@ class Call:
         return Spans(starts, room if lengths is None else lengths.minimum(room))
 
 
+def pitch_in_place(k: Tensor, v: Tensor) -> int | None:
+    """Return the tokens between two sequences of unpaged keys; None unless that is a whole number."""
+    if k.dim() == 3:
+        return 0
+    outer, inner = k.stride()[:2]
+    if k.stride() != v.stride() or inner == 0 or outer % inner or len(k) * outer >= 2**31 * inner:
+        joined = all(len(x) == 1 or x.stride(0) == x.shape[1] * x.stride(1) for x in (k, v))
+        return k.shape[1] if joined else None
+    return outer // inner
+
+
 def by_token(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, int]:
     """Return unpaged keys and values as [tokens, heads, size], and the tokens between sequences.
 
-    Dense arrays are copied only if their sequences are not a whole number of tokens apart.
+    They are copied only where `pitch_in_place` has no answer.
     """
     if k.dim() == 3:
         return k, v, 0
-    batch, tokens = k.shape[:2]
-    outer, inner = k.stride()[:2]
-    if k.stride() != v.stride() or inner == 0 or outer % inner or batch * outer >= 2**31 * inner:
+    pitch, tokens = pitch_in_place(k, v), k.shape[1]
+    if pitch is None or pitch == tokens:
         return k.flatten(0, 1), v.flatten(0, 1), tokens
-    pitch = outer // inner
-    shape = ((batch - 1) * pitch + tokens, *k.shape[2:])
+    shape = ((len(k) - 1) * pitch + tokens, *k.shape[2:])
     return k.as_strided(shape, k.stride()[1:]), v.as_strided(shape, v.stride()[1:]), pitch
 
 

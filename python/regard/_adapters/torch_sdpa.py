@@ -1,4 +1,7 @@
-"""PyTorch's `scaled_dot_product_attention`; on a GPU, its memory-efficient kernel."""
+"""PyTorch's `scaled_dot_product_attention`; called as it is where it fits.
+
+On a GPU, all other calls go to its memory-efficient kernel.
+"""
 
 import math
 from collections.abc import Callable
@@ -6,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.backends import cuda
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from regard._adapters import padded, spans
@@ -13,6 +17,9 @@ from regard._adapters.pieces import Piece, attend_in_pieces
 
 # The GPU kernel loads rows of the arrays, and of the mask, in steps of so many elements.
 _ROW_STEP, _MASK_STEP = 8, 16
+_NEED_A_MASK = frozenset({"window", "alibi_slopes", "mask"})
+# cuDNN finds a head by a 32-bit offset, and gives a hidden key the lowest float before it scales.
+_FARTHEST, _LEAST_SCALE = 2**30, 2.0**-100
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 
 
@@ -73,11 +80,65 @@ def _on_gpu(piece: Piece, bias: Tensor | None, exact: bool, causal: bool, scale:
     return out[..., : piece.v.shape[-1]].reshape(sequences, heads, queries, -1)
 
 
+def _head_major(array: Tensor) -> Tensor:
+    return (array if array.dim() == 4 else array[None]).transpose(1, 2)
+
+
+def _is_triangle(q: Tensor, options: dict[str, Any]) -> bool:
+    return bool(options["causal"]) and q.shape[-3] > 1
+
+
+def _is_in_reach(array: Tensor) -> bool:
+    """Return whether each of PyTorch's kernels finds its rows; cuDNN's has the narrowest limits."""
+    *outer, channel = array.stride()
+    extent = sum((size - 1) * step for size, step in zip(array.shape, array.stride(), strict=True))
+    aligned = all(step > 0 and step % _ROW_STEP == 0 for step in outer) and channel == 1
+    return aligned and array.data_ptr() % 16 == 0 and 0 < array.numel() and extent < _FARTHEST
+
+
+def detour(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> str | None:
+    """Say what keeps the call from going straight to one of PyTorch's fused GPU kernels."""
+    if options.keys() & (spans.QUERY_INDICES | spans.KEY_INDICES):
+        return "it would copy and pad each sequence"
+    triangle = _is_triangle(q, options)
+    if options.keys() & _NEED_A_MASK or (triangle and q.shape[-3] != k.shape[-3]):
+        return "it would build a mask of every score"
+    arrays = [_head_major(array) for array in (q, k, v)]
+    call = cuda.SDPAParams(*arrays, None, 0.0, triangle, q.shape[-2] != k.shape[-2])
+    fused = cuda.can_use_flash_attention(call) or cuda.can_use_efficient_attention(call)
+    if not (fused and options["scale"] >= _LEAST_SCALE and all(map(_is_in_reach, (q, k, v)))):
+        return "it would copy q, k and v for a kernel that takes their sizes, strides and scale"
+    return None
+
+
 def plan(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Callable[..., Tensor]:
     """Return the function for each layer."""
+    general = _general_plan(q, k, v, options)
+    if not q.is_cuda or detour(q, k, v, options):
+        return general
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if detour(q, k, v, options):  # These arrays are laid out otherwise.
+            return general(q, k, v)
+        out = scaled_dot_product_attention(
+            _head_major(q),
+            _head_major(k),
+            _head_major(v),
+            is_causal=_is_triangle(q, options),
+            scale=options["scale"],
+            enable_gqa=q.shape[-2] != k.shape[-2],
+        ).transpose(1, 2)
+        return out if q.dim() == 4 else out[0]
+
+    return attend
+
+
+def _general_plan(
+    q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
+) -> Callable[..., Tensor]:
     scale, causal = options["scale"], options["causal"]
     # Its causal kernel masks before it scales.
-    plain = scale > 0 and not options.keys() & {"window", "alibi_slopes", "mask"}
+    plain = scale > 0 and not options.keys() & _NEED_A_MASK
     # Otherwise it falls back to a kernel that holds every score.
     fused = q.is_cuda or q.shape[-1] == v.shape[-1]
     slopes, mask = options.get("alibi_slopes"), options.get("mask")

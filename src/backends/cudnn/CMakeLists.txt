@@ -5,7 +5,7 @@ set_source_files_properties(backend.cpp TARGET_DIRECTORY regard PROPERTIES
   COMPILE_DEFINITIONS REGARD_WITH_CUDNN=$<BOOL:${REGARD_WITH_CUDNN}>)
 
 if(REGARD_WITH_CUDNN)
-  target_sources(regard PRIVATE bias.cu plan.cu slots.cu $<TARGET_OBJECTS:regard_cudnn_graph>)
+  target_sources(regard PRIVATE bias.cu overflow.cu plan.cu slots.cu $<TARGET_OBJECTS:regard_cudnn_graph>)
 
   add_library(regard_cudnn_graph OBJECT graph.cpp)
   target_link_libraries(regard_cudnn_graph PRIVATE regard_internal CUDA::toolkit)

@@ -5,6 +5,7 @@
 #include "backends/cudnn/graph.hpp"
 #include "backends/cudnn/library.hpp"
 #include "backends/cudnn/plan.hpp"
+#include "core/devices.hpp"
 #include "core/text.hpp"
 #include "regard/cudnn.hpp"
 
@@ -52,6 +53,8 @@ class CudnnBackend final : public Backend {
       fail<Declined>(kNotCompiledIn);
     }
   }
+
+  bool needs_trial(const DeviceInfo& device) const override { return is_untried(device); }
 };
 
 }  // namespace

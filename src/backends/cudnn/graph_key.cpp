@@ -4,6 +4,7 @@
 #include <bit>
 #include <string_view>
 
+#include "core/devices.hpp"
 #include "core/text.hpp"
 
 namespace regard::cudnn {
@@ -41,9 +42,13 @@ Strides strides_of(std::string_view name, const TensorView& tensor, int heads, s
   return strides;
 }
 
-/// cuDNN drops what lies past a declared length, so none rests on the caller's unchecked bounds.
-std::int64_t unmasked_length(const Sequences& side) {
-  return std::max<std::int64_t>(kFixedLength, std::bit_ceil<std::uint64_t>(side.tokens));
+/// On SM 9.x a declared length far above the real ones costs nothing, so one plan serves them all.
+/// Elsewhere cuDNN may launch blocks for all of it.
+std::int64_t unmasked_length(const Sequences& side, const DeviceInfo& device) {
+  constexpr std::int64_t kShortest = 128;
+  const std::int64_t length = is_untried(device) ? std::max(side.max_length, kShortest)
+                                                 : std::max(side.tokens, kFixedLength);
+  return static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(length));
 }
 
 /// A bias is as large as the declared lengths, so with one they follow the mask's, from 128 up.
@@ -127,8 +132,10 @@ GraphKey graph_key(const Request& request, const DeviceInfo& device) {
     key.max_keys = masked_length(batch.keys, batch.mask.shape[3]);
     key.bias = bias_for(request);
   } else {
-    key.max_queries = unmasked_length(batch.queries);
-    key.max_keys = unmasked_length(batch.keys);
+    key.max_queries = unmasked_length(batch.queries, device);
+    key.max_keys = unmasked_length(batch.keys, device);
+    // cuDNN aligns a band with the last key only if it is told of enough keys.
+    if (config.causal || config.has_window) key.max_keys = std::max(key.max_keys, key.max_queries);
     key.left = band_side(batch.window.left, key);
     key.right = config.causal ? 0 : band_side(batch.window.right, key);
   }

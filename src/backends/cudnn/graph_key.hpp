@@ -13,7 +13,7 @@
 
 namespace regard::cudnn {
 
-/// The longest sequence that a plan declares, unless the token axis is longer.
+/// The longest sequence that a plan declares on SM 9.x, unless the token axis is longer.
 inline constexpr std::int64_t kFixedLength = 1 << 20;
 inline constexpr std::int64_t kMostSlots = 1 << 15;
 

@@ -35,6 +35,8 @@ Slots slots_of(const Request& request, const GraphKey& key) {
       .sequences = static_cast<int>(batch.size),
       .max_queries = room(key.max_queries, 2),
       .max_keys = room(key.max_keys, 3),
+      .may_overflow = !batch.mask &&
+                      (key.max_queries < batch.queries.tokens || key.max_keys < batch.keys.tokens),
   };
 }
 
@@ -147,6 +149,11 @@ class CudnnPlan final : public Plan {
                      parts.for_graph},
                     stream);
     if (key_.bias) launch_finish_masked_rows(slots_, parts.masking, results, stream);
+    if (slots_.may_overflow) {
+      launch_overflow({slots_, gpu::Array::of(q), gpu::Array::of(k), gpu::Array::of(v), results,
+                       key_.heads / key_.kv_heads, key_.scale},
+                      cores_, stream);
+    }
   }
 
   GraphKey key_;

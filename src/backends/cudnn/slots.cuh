@@ -29,13 +29,20 @@ struct Slots {
   int sequences;
   int max_queries;  // What the graph and the mask have room for.
   int max_keys;
+  bool may_overflow;  // The room rests on the caller's bounds, which nothing has checked.
+
+  /// Such a sequence has an empty slot, and is left to `launch_overflow`.
+  __device__ bool overflows(int sequence) const {
+    return may_overflow &&
+           (queries.span(sequence).length > max_queries || keys.span(sequence).length > max_keys);
+  }
 
   __device__ Slot operator[](int sequence) const {
     const gpu::Span all_queries = queries.span(sequence);
     const gpu::Span all_keys = keys.span(sequence);
     const int query_count = min(all_queries.length, max_queries);
     const int key_count = min(all_keys.length, max_keys);
-    if (query_count == 0 || key_count == 0) {
+    if (query_count == 0 || key_count == 0 || overflows(sequence)) {
       return {{all_queries.start, 0}, {all_keys.start, 0}, 0, 0};
     }
     const int first_position = key_count - query_count;
@@ -79,6 +86,19 @@ struct Preparation {
 
 /// Fills the slot arrays, and clears every output row that lies in no slot.
 void launch_prepare(const Preparation& preparation, int cores, cudaStream_t stream);
+
+struct Overflow {
+  Slots slots;
+  gpu::Array q;
+  gpu::Array k;
+  gpu::Array v;
+  Results results;
+  int group;  // Query heads for each KV head.
+  float scale;
+};
+
+/// After cuDNN: computes, slowly, each sequence that is longer than its caller's bound.
+void launch_overflow(const Overflow& job, int cores, cudaStream_t stream);
 
 /// The caller's mask, and its copy for cuDNN. An axis of the copy with one entry is broadcast.
 struct Masking {

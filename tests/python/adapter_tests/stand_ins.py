@@ -86,3 +86,35 @@ class BatchPrefillWithPagedKVCacheWrapper:
             for array, result in zip((out, lse), results, strict=True):
                 within(array, self.planned[index], queries)[:] = result
         return (out, lse / math.log(2)) if return_lse else out
+
+
+def trtllm_batch_context_with_kv_cache(
+    query, kv_cache, workspace_buffer, block_tables, seq_lens, max_q_len, max_kv_len, bmm1_scale,
+    bmm2_scale, batch_size, cum_seq_lens_q, cum_seq_lens_kv, window_left, out, kv_layout,
+    enable_pdl, causal,
+):  # fmt: skip
+    """It loads every block of a sequence, and gives NaN to a query that sees no key."""
+    assert (kv_layout, bmm2_scale, len(seq_lens)) == ("NHD", 1, batch_size)
+    for array in (block_tables, seq_lens, cum_seq_lens_q, cum_seq_lens_kv):
+        assert (array.dtype, array.is_contiguous()) == (torch.int32, True)
+    assert query.is_contiguous()
+    assert out.is_contiguous()
+    assert 0 <= block_tables.min() <= block_tables.max() < len(kv_cache[0])
+    offsets = cum_seq_lens_q.tolist()
+    for index, keys in enumerate(seq_lens.tolist()):
+        rows = offsets[index], offsets[index + 1] - offsets[index]
+        seen = (within(x[block_tables[index].long()].flatten(0, 1), 0, keys) for x in kv_cache)
+        sides = math.inf if window_left < 0 else window_left, 0 if causal else math.inf
+        result, lse = one_sequence(within(query, *rows), *seen, bmm1_scale, *sides)
+        within(out, *rows)[:] = result.masked_fill(lse[..., None] == -math.inf, math.nan)
+
+
+def trtllm_batch_decode_with_kv_cache(
+    query, kv_cache, workspace_buffer, block_tables, seq_lens, max_seq_len, **options
+):
+    assert not workspace_buffer[: 4 * len(query) * kv_cache[0].shape[2]].any()
+    offsets = torch.arange(len(query) + 1, dtype=torch.int32)
+    trtllm_batch_context_with_kv_cache(
+        query, kv_cache, workspace_buffer, block_tables, seq_lens, 1, max_seq_len, causal=True,
+        batch_size=len(query), cum_seq_lens_q=offsets, cum_seq_lens_kv=offsets, **options,
+    )  # fmt: skip

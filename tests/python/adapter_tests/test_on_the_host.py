@@ -11,6 +11,7 @@ from conformance.harness import RefusedError
 from conformance.problems import LAYOUTS, normal
 
 import regard
+from regard._adapters import once
 
 each_adapter = pytest.mark.parametrize(
     "adapter", ["flash_attn", "flashinfer", "torch_sdpa"], indirect=True
@@ -79,10 +80,10 @@ def test_bad_indices_stay_in_bounds(adapter, layout):
 @only_flashinfer
 @pytest.mark.parametrize("layout", ["ragged", "dense", "paged"])
 def test_flashinfer_splits_the_keys_of_a_decoding_step(adapter, layout):
-    backend, module = adapter
+    backend, _ = adapter
     sequences = normal("cpu", [1, 1, 1], [1100, 0, 5], heads=4, kv_heads=1)
     backend.check(sequences.arranged(layout, causal=True, max_seqlen_q=1))
-    assert all(schedule.requests > 3 for schedule in module._wrappers)
+    assert [schedule.requests > 3 for _, schedule in once._built] == [True]
 
 
 @only_flashinfer

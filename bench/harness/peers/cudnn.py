@@ -1,25 +1,12 @@
-#!/usr/bin/env python3
-"""Times the cudnn backend beside cuDNN called directly on the same ragged input, in bfloat16.
+"""cuDNN through nvidia-cudnn-frontend, with a plan for exactly the batch and offsets made ahead."""
 
-The direct call, through the nvidia-cudnn-frontend package, has a plan built for exactly this batch
-and its element offsets made beforehand. Both are checked as in run.py, and timed in turns.
-"""
-
-import argparse
 import functools
-import statistics
-import sys
 
 import cudnn
 import torch
 
-from harness import own, rows, timing
 from harness.call import Call, Refused, accept_only
 from harness.case import Case
-from harness.table import Table, number
-from harness.trial import Trial
-
-ROUNDS = 20
 
 
 @functools.cache
@@ -83,43 +70,3 @@ def direct_call(case: Case) -> Call:
         return arrays[3]
 
     return Call(run)
-
-
-def in_turns(first: list[Call], second: list[Call]) -> list[float]:
-    """Each one's median. A long run lowers the card's clock, so neither may always come second."""
-    timers = [timing.Timer(first, timing.TURNS, "cuda")]
-    timers.append(timing.Timer(second, timing.TURNS, "cuda", timers[0].count))
-    samples: list[list[float]] = [[], []]
-    for turn in (0, 1, 1, 0) * ROUNDS:
-        samples[turn].append(timers[turn].sample())
-    return [statistics.median(times) for times in samples]
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    rows.add_arguments(parser, default=["vision", "encoder"])
-    try:
-        workloads = rows.chosen(parser.parse_args())
-    except (OSError, ValueError) as error:
-        parser.error(str(error))
-    if not torch.cuda.is_available():
-        parser.error("PyTorch finds no GPU")
-
-    print(f"{torch.cuda.get_device_name()}, cuDNN {cudnn.backend_version_string()}")
-    table = Table(["Workload", "Sequences", "Direct", "Regard", "Ratio"], [], markdown=True)
-    libraries = direct_call, functools.partial(own.regard_call, backend="cudnn")
-    problems = []
-    for row in workloads:
-        trial = Trial(row, timing.TURNS)
-        outcomes, calls = zip(*map(trial.check, libraries), strict=True)
-        if all(calls):
-            direct, ours = in_turns(*calls)
-            figures = number(direct, 1), number(ours, 1), number(ours / direct, 3)
-            table.add([row.name, str(trial.cases[0].batch), *figures])
-        problems += [(row.name, one) for one in outcomes if one.status != "right"]
-    print("", *(f"- {name}, {one.status}: {one.note}" for name, one in problems), sep="\n")
-    return int(any(one.is_fault for _, one in problems))
-
-
-if __name__ == "__main__":
-    sys.exit(main())
