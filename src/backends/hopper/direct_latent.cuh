@@ -22,39 +22,41 @@ __device__ void attend_latent_strip(const Params& params, DirectStorage<kShape>&
   constexpr int kSteps = kShape.keys / kStepKeys;
 
   Stream stream(params, shared, work, warp, Stream::whole_tiles(work));
-  const Products products(params, work, 0);
+  const Products products(params, shared, work, 0);
   const ScoreRules<kTileOf<kShape>> rules(params, work, 0);
   Softmax softmax;
   softmax.reset();
   typename Products::Output output{};
-  stream.template for_each_tile<false>(item, false, [&](SharedAddress tile, int first_key) {
-    const int own_key = warp % kSteps * kStepKeys;
-    Fragment<kStepKeys> part;
-    products.score(part, tile + own_key * kWideBytes);
+  stream.template for_each_whole_tile<false>(
+      item, [&](SharedAddress tile, int first_key, auto refill) {
+        refill();
+        const int own_key = warp % kSteps * kStepKeys;
+        Fragment<kStepKeys> part;
+        products.score(part, tile + own_key * kWideBytes);
 #pragma unroll
-    for (int key = 0; key < kStepKeys; key += 8) {
-      const float* four = part.block(key);
-      shared.scores[warp / kSteps][(own_key + key) / 8][lane_index()] = {four[0], four[1], four[2],
-                                                                         four[3]};
-    }
-    meet_consumers<kShape>();
+        for (int key = 0; key < kStepKeys; key += 8) {
+          const float* four = part.block(key);
+          shared.scores[warp / kSteps][(own_key + key) / 8][lane_index()] = {four[0], four[1],
+                                                                             four[2], four[3]};
+        }
+        meet_consumers<kShape>();
 
-    typename Softmax::Scores scores;
+        typename Softmax::Scores scores;
 #pragma unroll
-    for (int key = 0; key < kShape.keys; key += 8) {
-      const float4 even = shared.scores[0][key / 8][lane_index()];
-      const float4 odd = shared.scores[1][key / 8][lane_index()];
-      scores.set(0, key, {even.x + odd.x, even.y + odd.y});
-      scores.set(1, key, {even.z + odd.z, even.w + odd.w});
-    }
-    rules.apply(scores, 0, {first_key, kSeen}, NoMaskRows{});
-    typename Softmax::Weights weights;
-    softmax.next_tile(scores, rules.scale_log2(), weights, output,
-                      !softmax.settled() || rules.rising());
+        for (int key = 0; key < kShape.keys; key += 8) {
+          const float4 even = shared.scores[0][key / 8][lane_index()];
+          const float4 odd = shared.scores[1][key / 8][lane_index()];
+          scores.set(0, key, {even.x + odd.x, even.y + odd.y});
+          scores.set(1, key, {even.z + odd.z, even.w + odd.w});
+        }
+        rules.apply(scores, 0, {first_key, kSeen}, NoMaskRows{});
+        typename Softmax::Weights weights;
+        softmax.next_tile(scores, rules.scale_log2(), weights, output,
+                          !softmax.settled() || rules.rising());
 #pragma unroll
-    for (int key = 0; key < kShape.keys; key += kStepKeys)
-      Products::mix(output, weights.block(key), tile + key * kWideBytes);
-  });
+        for (int key = 0; key < kShape.keys; key += kStepKeys)
+          Products::mix(output, weights.block(key), tile + key * kWideBytes);
+      });
   write_rows<Element, kTileOf<kShape>>(params, work, 0, warp * Products::kChannels, softmax,
                                        Products::in_order(output));
 }

@@ -84,20 +84,22 @@ class DirectLoop {
     softmax.reset();
     Fragment<kShape.own_channels()> output{};
     copy_async_wait_all();
-    stream.template for_each_tile<true>(item, false, [&](SharedAddress tile, int first_key) {
-      Fragment<kShape.keys> scores;
-      PackedFragment<Element, kShape.keys> weights;
-      start_scores<Element, kShape>(scores, queries_address<kShape>(shared_), 0, tile);
-      wgmma_wait<0>();
-      pin(scores.elements);
-      rules.apply(scores, first_row, {first_key, kSeen}, NoMaskRows{});
-      softmax.next_tile(scores, rules.scale_log2(), weights, output,
-                        !softmax.settled() || rules.rising());
-      const int panel = kShape.latent() ? first_channel / kWideChannels : kShape.wide_panels();
-      start_output<Element, kShape>(output, weights, tile + panel * kDirectPanelBytes, true);
-      wgmma_wait<0>();
-      pin(output.elements);
-    });
+    stream.template for_each_whole_tile<true>(
+        item, [&](SharedAddress tile, int first_key, auto refill) {
+          Fragment<kShape.keys> scores;
+          PackedFragment<Element, kShape.keys> weights;
+          start_scores<Element, kShape>(scores, queries_address<kShape>(shared_), 0, tile);
+          refill();
+          wgmma_wait<0>();
+          pin(scores.elements);
+          rules.apply(scores, first_row, {first_key, kSeen}, NoMaskRows{});
+          softmax.next_tile(scores, rules.scale_log2(), weights, output,
+                            !softmax.settled() || rules.rising());
+          const int panel = kShape.latent() ? first_channel / kWideChannels : kShape.wide_panels();
+          start_output<Element, kShape>(output, weights, tile + panel * kDirectPanelBytes, true);
+          wgmma_wait<0>();
+          pin(output.elements);
+        });
     write_rows<Element, kTile>(params_, work, first_row, first_channel, softmax, output);
   }
 
@@ -108,12 +110,12 @@ class DirectLoop {
     const int first_row = (warp_ & (strips - 1)) * kFragmentRows;
     const int first_step = warp_ & -strips;
     const auto rows = [&] { return warp_uniform(work.rows) - first_row; };
-    const Products products(params_, work, first_row);
+    const Products products(params_, shared_, work, first_row);
     const ScoreRules<kStepTile> rules(params_, work, first_row);
     Softmax softmax;
     softmax.reset();
     typename Products::Output output{};
-    stream.template for_each_tile<false>(item, strips == 1, [&](SharedAddress tile, int first_key) {
+    stream.for_each_tile(item, strips == 1, [&](SharedAddress tile, int first_key) {
 #pragma unroll 1
       for (int step = first_step; step < first_step + strips; ++step) {
         const KeyTile keys{first_key + step * kStepKeys, kSeen};

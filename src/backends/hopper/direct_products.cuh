@@ -17,13 +17,15 @@ class DirectProducts {
  public:
   static constexpr bool kFp8 = kShape.cache_bytes == 1;
 
-  /// fp8 widens to float16 in a quarter of the instructions, and weights can be of either type.
+  /// fp8 widens to float16 in a quarter of the instructions, so the products are of that type.
   using Weight = std::conditional_t<kFp8, __half, Element>;
   static constexpr int kChannels =
       kShape.value_size / (kShape.latent() ? DirectStorage<kShape>::kConsumerWarps : 1);
   using Output = Fragment<kChannels>;
 
-  __device__ DirectProducts(const Params& params, const Work& work, int first_row) {
+  __device__ DirectProducts(const Params& params, DirectStorage<kShape>& shared, const Work& work,
+                            int first_row)
+      : shared_(shared) {
     for_each_half([&](int half) {
       const auto* row = reinterpret_cast<const uint4*>(
           work.address<kTileOf<kShape>>(params, params.q, first_row + lane_row(half)));
@@ -35,6 +37,7 @@ class DirectProducts {
         queries_[2 * n + 1][half] = words.z, queries_[2 * n + 1][2 + half] = words.w;
       }
     });
+    if constexpr (kRescales) for_each_half([&](int half) { make_float16(half); });
   }
 
   __device__ void score(Fragment<kStepKeys>& scores, SharedAddress rows) const {
@@ -51,15 +54,16 @@ class DirectProducts {
 #pragma unroll
         for (int n = 0; n < kEights; ++n) {
           const uint2 bytes = n == 0 ? uint2{loaded.x, loaded.y} : uint2{loaded.z, loaded.w};
-          const uint4 b = kFp8 ? widen<Element>(bytes, __NV_E4M3) : loaded;
+          const uint4 b = kFp8 ? widen<Weight>(bytes, __NV_E4M3) : loaded;
           const int step = 2 * (nth * kEights + n);
-          mma<Element>(scores.block(key), queries_[step], b.x, b.y);
-          mma<Element>(odd.block(key), queries_[step + 1], b.z, b.w);
+          mma<Weight>(scores.block(key), queries_[step], b.x, b.y);
+          mma<Weight>(odd.block(key), queries_[step + 1], b.z, b.w);
         }
       }
     }
-    if (&odd == &scores) return;
-    scores.for_each([&](float& score, int half, int column) { score += odd.at(half, column); });
+    if (&odd != &scores)
+      scores.for_each([&](float& score, int half, int column) { score += odd.at(half, column); });
+    if constexpr (kRescales) scores.scale_rows(shared_.units[threadIdx.x]);
   }
 
   /// From fp8, the first eight of every 16 columns get the even channels, and the others the odd.
@@ -123,6 +127,33 @@ class DirectProducts {
   static constexpr int kLaneChunks = kChunks / 4;         // And a lane.
   static constexpr int kEights = 2 / kShape.cache_bytes;  // Of channels, in a chunk.
 
+  static constexpr bool kRescales = !std::is_same_v<Weight, Element>;
+
+  /// Scales a bfloat16 row by a power of two to the top of float16's range. That is exact for all
+  /// channels within 2^31 of its largest.
+  __device__ void make_float16(int half) {
+    constexpr std::uint32_t kSigns = 0x80008000;
+    constexpr int kTop = 14;
+    constexpr int kBias = 127;
+    constexpr int kMantissa = 23;
+    const auto for_each_pair = [&](auto visit) {
+#pragma unroll
+      for (std::uint32_t (&four)[4] : queries_) visit(four[half]), visit(four[2 + half]);
+    };
+    std::uint32_t least = kSigns;
+    for_each_pair([&](std::uint32_t pair) { least = lesser<Element>(least, pair | kSigns); });
+    const auto [low, high] = unpack<Element>(least);
+    const float largest =
+        row_reduce(-fminf(low, high), [](float a, float b) { return fmaxf(a, b); });
+    const int exponent = max(__float_as_int(largest) >> kMantissa, kTop + 1) - kTop;
+    shared_.units[threadIdx.x][half] = __int_as_float(exponent << kMantissa);
+    const float factor = __int_as_float((2 * kBias - exponent) << kMantissa);
+    for_each_pair([factor](std::uint32_t& pair) {
+      const auto [first, second] = unpack<Element>(pair);
+      pair = pack<__half>(first * factor, second * factor);
+    });
+  }
+
   // The chunks of a key that this lane takes. Every other one keeps two rows on different banks.
   __device__ static int first_chunk() {
     const int warpgroup = kShape.latent() ? static_cast<int>(threadIdx.x / kWarpgroupSize) : 0;
@@ -132,6 +163,7 @@ class DirectProducts {
     return kShape.latent() ? nth * kChunksPerRow : nth / 2 * kChunksPerRow + nth % 2;
   }
 
+  DirectStorage<kShape>& shared_;
   std::uint32_t queries_[2 * kLaneChunks * kEights][4];
 };
 

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
 #include "backends/hopper/gather.cuh"
 #include "backends/hopper/storage.cuh"
@@ -55,17 +56,34 @@ class DirectStream {
     return warp_uniform(work.first_key + work.key_tiles * kShape.keys);
   }
 
-  /// Calls `use(tile, first_key)` for each. If `apart`, a warp reads only its own loads.
+  /// Calls `use(tile, first_key, refill)` for each, where all warps read all loads. It calls
+  /// `refill`, which starts loading the stage of the tile before, while it has time to spare.
   template <bool kForWgmma, class Use>
+  __device__ void for_each_whole_tile(std::uint32_t item, Use use) {
+    int first_key = warp_uniform(work_.first_key);
+#pragma unroll 1
+    for (int left = warp_uniform(work_.key_tiles), stage = 0, before = -1; left > 0;
+         --left, first_key += kShape.keys) {
+      ask_for_more(item, left);
+      before < 0 ? copy_async_wait<kShape.stages - 1>() : copy_async_wait<kShape.stages - 2>();
+      if constexpr (kForWgmma) fence_async_proxy();
+      meet_consumers<kShape>();
+      use(shared_address(shared_.stages[stage]), first_key, [&] {
+        if (before >= 0) send(before);
+      });
+      before = std::exchange(stage, stage + 1 == kShape.stages ? 0 : stage + 1);
+    }
+  }
+
+  /// Calls `use(tile, first_key)` for each. If `apart`, a warp reads only its own loads.
+  template <class Use>
   __device__ void for_each_tile(std::uint32_t item, bool apart, Use use) {
     int first_key = warp_uniform(work_.first_key);
 #pragma unroll 1
     for (int left = warp_uniform(work_.key_tiles), stage = 0; left > 0;
          --left, first_key += kShape.keys) {
-      if (warp_ == 0 && left == min(warp_uniform(work_.key_tiles), kDrawAhead<kShape>))
-        shared_.demand.publish(item);
+      ask_for_more(item, left);
       copy_async_wait<kShape.stages - 1>();
-      if constexpr (kForWgmma) fence_async_proxy();
       apart ? __syncwarp() : meet_consumers<kShape>();
       use(shared_address(shared_.stages[stage]), first_key);
       apart ? __syncwarp() : meet_consumers<kShape>();
@@ -77,6 +95,11 @@ class DirectStream {
  private:
   static constexpr int kOwnKeys = kShape.keys / Shared::kConsumerWarps;
   static_assert(kShape.keys * kWideBytes == kDirectPanelBytes);
+
+  __device__ void ask_for_more(std::uint32_t item, int left) const {
+    if (warp_ == 0 && left == min(warp_uniform(work_.key_tiles), kDrawAhead<kShape>))
+      shared_.demand.publish(item);
+  }
 
   __device__ void send(int stage) {
     if (warp_uniform(key_) < end_) {

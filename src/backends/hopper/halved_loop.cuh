@@ -37,7 +37,11 @@ class HalvedLoop {
       const bool has_rows = warp_uniform(work.rows) > first_row_;
       if (kShape.latent() && params_.fp8) share_ = share_of<kShape>(params_, work, warp_);
       if (leads_) {
-        lead(work, key_tiles, has_rows);
+        if constexpr (kShape.latent()) {
+          lead(work, key_tiles, has_rows);
+        } else {
+          lead_ahead(work, key_tiles, has_rows);
+        }
         queries_.release(item);
       } else {
         follow(work, key_tiles, has_rows);
@@ -57,6 +61,7 @@ class HalvedLoop {
   static constexpr int kTaken = 2;
   static constexpr int kBoth = 2 * kWarpgroupSize;
 
+  /// A latent tile's values hold its keys' stage, so each tile is finished before the next begins.
   __device__ void lead(const Work& work, int key_tiles, bool has_rows) {
     const ScoreRules<kTileOf<kShape>> rules(params_, work, first_row_);
     softmax_.reset();
@@ -70,18 +75,64 @@ class HalvedLoop {
       barrier_sync(kTaken, kBoth);
       wgmma_wait<0>();
       pin(scores.elements);
-      if constexpr (!kShape.latent()) shared_.release(params_, shared_.key_pipe, step_);
       if (has_rows) {
         rules.apply(scores, first_row_, {first_key, kSeen}, NoMaskRows{});
         softmax_.next_tile(scores, rules.scale_log2(), weights_, output_,
                            !softmax_.settled() || rules.rising());
-        for_each_handed(
-            [](uint4& handed, std::uint32_t* own) { handed = {own[0], own[1], own[2], own[3]}; });
-        shared_.handover.softmax[twin()] = std::bit_cast<float4>(softmax_.state());
+        hand_over();
       }
       barrier_arrive(kGiven, kBoth);
       mix(0, tile != 0);
     }
+  }
+
+  /// Each tile's scores go to the tensor cores before both output products of the tile before it,
+  /// which then run during its softmax.
+  __device__ void lead_ahead(const Work& work, int key_tiles, bool has_rows) {
+    const ScoreRules<kTileOf<kShape>> rules(params_, work, first_row_);
+    softmax_.reset();
+    int first_key = warp_uniform(work.first_key);
+    queries_.land();
+    typename Softmax::Scores scores;
+    const auto start = [&] {
+      wait_for_keys();
+      start_scores<Element, kShape>(scores, shared_address(&shared_.queries), 0, keys());
+    };
+    start();
+    wgmma_wait<0>();
+#pragma unroll 1
+    for (int tile = 0;; ++tile, first_key += kShape.keys) {
+      pin(scores.elements);
+      shared_.release(params_, shared_.key_pipe, step_);
+      if (has_rows) rules.apply(scores, first_row_, {first_key, kSeen}, NoMaskRows{});
+      const bool done =
+          softmax_.template try_tile<kShape.keys / 4, 2>(scores, rules.scale_log2(), weights_, [&] {
+            // It returns at once, but as a loop it keeps ptxas from moving the next wait up.
+            if (tile != 0) shared_.value_pipe.wait_full(step_ - 1);
+            wgmma_wait<0>();
+            pin(output_.elements);
+            if (tile != 0) shared_.release(params_, shared_.value_pipe, step_ - 1);
+          });
+      if (has_rows && !done)
+        softmax_.next_tile(scores, rules.scale_log2(), weights_, output_, true);
+      barrier_sync(kTaken, kBoth);
+      if (has_rows) hand_over();
+      if (tile + 1 == key_tiles) break;
+      const SharedAddress values = wait_for_values();
+      ++step_;
+      start();
+      barrier_arrive(kGiven, kBoth);
+      start_output<Element, kShape>(output_, weights_, values, tile != 0);
+      wgmma_wait<1>();
+    }
+    barrier_arrive(kGiven, kBoth);
+    mix(0, key_tiles != 1);
+  }
+
+  __device__ void hand_over() {
+    for_each_handed(
+        [](uint4& handed, std::uint32_t* own) { handed = {own[0], own[1], own[2], own[3]}; });
+    shared_.handover.softmax[twin()] = std::bit_cast<float4>(softmax_.state());
   }
 
   __device__ void follow(const Work& work, int key_tiles, bool has_rows) {
@@ -109,6 +160,12 @@ class HalvedLoop {
     shared_.wait_for_keys(params_, step_);
   }
 
+  __device__ SharedAddress wait_for_values() {
+    if constexpr (kShape.latent()) return keys();
+    shared_.wait_for_values(params_, step_);
+    return shared_address(&shared_.values[shared_.value_pipe.stage(step_)]);
+  }
+
   /// The weights in shared memory and in registers, four pairs at a time.
   template <class Visit>
   __device__ void for_each_handed(Visit visit) {
@@ -120,10 +177,7 @@ class HalvedLoop {
   /// This warpgroup's channels begin `offset` bytes into the tile of values.
   __device__ void mix(int offset, bool has_output) {
     auto& pipe = kShape.latent() ? shared_.key_pipe : shared_.value_pipe;
-    if constexpr (!kShape.latent()) shared_.wait_for_values(params_, step_);
-    const SharedAddress values =
-        kShape.latent() ? keys() : shared_address(&shared_.values[pipe.stage(step_)]);
-    start_output<Element, kShape>(output_, weights_, values + offset, has_output);
+    start_output<Element, kShape>(output_, weights_, wait_for_values() + offset, has_output);
     wgmma_wait<0>();
     pin(output_.elements);
     shared_.release(params_, pipe, step_++);

@@ -60,7 +60,8 @@ __device__ void run_plain_loop(const Params& params, PlainStorage<kShape>& share
       if (left == 1) own.release_queries();
       if (idle) continue;
       tile = own.apply(rules, work, tile);
-      own.softmax.next_tile(own.scores, rules.scale_log2(), own.weights, own.output);
+      own.softmax.next_tile(own.scores, rules.scale_log2(), own.weights, own.output,
+                            kShape.masks && !own.softmax.settled());
     }
   };
   own.for_each_item(attend, [&](const Work& work) {

@@ -76,6 +76,7 @@ struct TileShape {
             .scheduled = !plain(),
             .resolved = !plain() && !masks && kv_heads == 1 && gpu::can_resolve(rows(), keys),
             .stages_keys = !plain() && !thin(),
+            .quick_tanh = true,
             .shortest_run = direct() && latent() ? 0 : gpu::Tile{}.shortest_run};
   }
 
@@ -166,6 +167,7 @@ inline constexpr std::array kShapes{
     packed(64, 64, 1, 64, 2, 3, 2),  //
     packed(64, 64, 1, 128, 2, 3),    //
     packed(64, 64, 3, 96, 1, 4),     //
+    packed(64, 64, 2, 128, 1, 4),    //
     packed(96, 96, 2, 128, 1, 3),    //
     packed(128, 128, 1, 64, 2, 3),   //
     packed(128, 128, 2, 128, 1, 3),  //

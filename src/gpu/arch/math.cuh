@@ -17,6 +17,13 @@ __device__ inline float exp2_approx(float x) {
   return y;
 }
 
+/// PTX promises a relative error of 2^-11. On SM 9.0 it is about 1e-5.
+__device__ inline float tanh_approx(float x) {
+  float y = 0;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 /// score × factor + term, but a term of -inf stands whatever the score. Written as a selection, it
 /// would make ptxas keep a second set of registers for a tile's scores.
 __device__ inline float masked(float score, float factor, float term) {
@@ -25,6 +32,13 @@ __device__ inline float masked(float score, float factor, float term) {
       : "+f"(score)
       : "f"(factor), "f"(term));
   return score;
+}
+
+/// Lets a term of -inf stand, whatever the score was. In place, for the same reason.
+__device__ inline void zero_if_hidden(float& score, float term) {
+  asm("{.reg .pred hides; setp.eq.f32 hides, %1, 0fff800000; @hides mov.f32 %0, 0f00000000;}"
+      : "+f"(score)
+      : "f"(term));
 }
 
 /// A double is rounded toward zero, which keeps a finite number finite.
@@ -50,6 +64,17 @@ __device__ float2 unpack(std::uint32_t pair) {
   } else {
     return {__uint_as_float(pair << 16U), __uint_as_float(pair & 0xffff0000U)};
   }
+}
+
+/// Of each half of two packed pairs, unless it is NaN.
+template <class Element>
+__device__ std::uint32_t lesser(std::uint32_t a, std::uint32_t b) {
+  if constexpr (std::is_same_v<Element, __half>) {
+    asm("min.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    asm("min.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
 }
 
 /// Eight fp8 elements. Every fp8 number is exact in both 16-bit types.

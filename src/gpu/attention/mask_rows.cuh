@@ -73,7 +73,13 @@ class alignas(16) MaskRows {
         add<float>(scores, factor, first, first + kFloats, false);
       }
     } else if (problem.scores.mask.dtype == DType::boolean) {
-      add<std::uint8_t>(scores, factor);
+      const int marks = is_aligned(problem.scores, first_key) ? survey() : kSeen | kMasked;
+      if (marks == (kSeen | kMasked)) {
+        add<std::uint8_t>(scores, factor);
+      } else if (marks != kSeen || factor != 1) {
+        const float term = marks == kSeen ? 0 : -INFINITY;
+        scores.map([=](float score) { return masked(score, factor, term); });
+      }
     } else if (sizeof(Element) != 2 || !is_aligned(problem.scores, first_key)) {
       add<Element>(scores, factor);
     } else if constexpr (sizeof(Element) == 2) {
@@ -166,22 +172,54 @@ class alignas(16) MaskRows {
     });
   }
 
+  /// The marks of this warp's aligned boolean rows, which seldom straddle an edge even where their
+  /// item's do.
+  __device__ int survey() const {
+    constexpr int kChunks = kTile.keys / kChunk;
+    constexpr std::uint32_t kAllTrue = 0x01010101;
+    const int lane = lane_index_here();
+    const auto* row = reinterpret_cast<const uint4*>(rows_[0] + starts_[lane % kFragmentRows]);
+    std::uint32_t any = 0;
+    std::uint32_t all = kAllTrue;
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; chunk += 2) {
+      const auto [x, y, z, w] = row[min(chunk + lane / kFragmentRows, kChunks - 1)];
+      any |= x | y | z | w;
+      all &= x & y & z & w;
+    }
+    return (__any_sync(kWholeWarp, any != 0) ? kSeen : 0) |
+           (__any_sync(kWholeWarp, all != kAllTrue) ? kMasked : 0);
+  }
+
+  /// A first pass finds whether any term hides its key, which costs less than asking of each.
   __device__ void add_aligned(Fragment<kTile.keys>& scores, float factor) const {
     const int lane = lane_index_here();
     const SharedAddress own =
         shared_address(rows_) + starts_[lane % kFragmentRows] + lane / 16 * kChunk;
+    const auto for_each_pair = [own](auto visit) {
 #pragma unroll
-    for (int first = 0; first < kTile.keys; first += 16) {
-      std::uint32_t pairs[4];
-      load_matrices(pairs, own + first * sizeof(Element));
+      for (int first = 0; first < kTile.keys; first += 16) {
+        std::uint32_t pairs[4];
+        load_matrices(pairs, own + first * sizeof(Element));
 #pragma unroll
-      for (int n = 0; n < 4; ++n) {
-        const int column = first + n / 2 * 8;
-        const float2 terms = unpack<Element>(pairs[n]);
-        const float2 two = scores.pair(n % 2, column);
-        scores.set(n % 2, column, {masked(two.x, factor, terms.x), masked(two.y, factor, terms.y)});
+        for (int n = 0; n < 4; ++n) visit(pairs[n], n % 2, first + n / 2 * 8);
       }
-    }
+    };
+    const auto for_each_term = [&](auto visit) {
+      for_each_pair([&](std::uint32_t pair, int half, int column) {
+        const auto [first, second] = unpack<Element>(pair);
+        visit(scores.at(half, column), first);
+        visit(scores.at(half, column + 1), second);
+      });
+    };
+    std::uint32_t least[2] = {};
+    for_each_pair([&](std::uint32_t pair, int half, int /*column*/) {
+      least[half] = lesser<Element>(least[half], pair);
+    });
+    const auto [low, high] = unpack<Element>(lesser<Element>(least[0], least[1]));
+    if (__any_sync(kWholeWarp, fminf(low, high) == -INFINITY))
+      for_each_term([](float& score, float term) { zero_if_hidden(score, term); });
+    for_each_term([factor](float& score, float term) { score = fmaf(score, factor, term); });
   }
 
   std::byte rows_[kFragmentRows][kPitch];

@@ -90,6 +90,7 @@ class ScoreRules {
   __device__ void cap(Scores& scores, float factor) const {
     // Scores are first put in quarters of the cap, where one bit says whether x is under a half.
     constexpr float kParts = 4;
+    constexpr float kLargestQuickCap = 64;
     constexpr std::uint32_t kTwoOrMore = 1U << 30U;
     const float cap = problem_.scores.softcap;
     const float inverse = kParts * problem_.scores.inverse_softcap;
@@ -98,6 +99,10 @@ class ScoreRules {
     if (!normal) {
       scores.map([factor](float score) { return score * factor; });
       both = fminf(inverse, FLT_MAX);
+    }
+    if (kTile.quick_tanh && cap <= kLargestQuickCap) {
+      both /= kParts;
+      return scores.map([=](float score) { return cap * tanh_approx(score * both); });
     }
     std::uint32_t bits = 0;
     scores.for_each([&](float& score, int, int) { bits |= __float_as_uint(score *= both); });
@@ -110,7 +115,8 @@ class ScoreRules {
       const float y = x * x;
       return x * (first + y * (terms[0] + y * (terms[1] + y * (terms[2] + y * terms[3]))));
     };
-    if (__all_sync(kWholeWarp, (bits & kTwoOrMore) == 0)) return scores.map(series);
+    if (!kTile.quick_tanh && __all_sync(kWholeWarp, (bits & kTwoOrMore) == 0))
+      return scores.map(series);
     scores.map([&](float x) {
       const float near = series(x);
       const float far = cap * (1 - __fdividef(2, exp2_approx(2 * kLog2E / kParts * x) + 1));
@@ -136,6 +142,14 @@ class ScoreRules {
     const int lane = lane_index_here();
     if (!problem_.lists_keys<kTile>()) {
       const auto ahead = static_cast<float>(position - first_key - lane_column(lane));
+      // Most tiles lie behind all the rows, where the bias is a line. Near the diagonal a steep one
+      // would cancel.
+      if (warp_uniform(position) - first_key >= 2 * kTile.keys) {
+        const float bases[] = {-slopes[0] * (ahead + below[0]), -slopes[1] * (ahead + below[1])};
+        return scores.for_each([&](float& score, int half, int column) {
+          score = fmaf(score, factor, fmaf(slopes[half], static_cast<float>(column), bases[half]));
+        });
+      }
       return scores.for_each([&](float, int half, int column) {
         add(half, column, ahead + below[half] - static_cast<float>(column));
       });

@@ -56,6 +56,7 @@ struct Tile {
   bool scheduled = false;      // It follows a prepared schedule, shared runs included.
   bool resolved = false;       // That schedule gives it finished items: see `kResolvedTile`.
   bool stages_keys = false;    // Keys that are slow to load can be copied once for all tiles.
+  bool quick_tanh = false;     // Its GPU's own tanh is exact enough for its dtypes.
   int shortest_run = 128;      // Of keys, that is worth its start.
   /// Runs may be this many eighths of a share, rather than leave a few over for another wave.
   int slack_eighths = 9;

@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <bit>
 #include <cstdint>
 
 #include "core/strides.hpp"
@@ -10,7 +12,6 @@ namespace regard::gpu {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kThreadsPerHead = 16;
 constexpr int kVectorBytes = sizeof(uint4);
 
 /// Keys or values, and their cache.
@@ -21,6 +22,7 @@ struct Side {
   bool verbatim;        // Copied as it is, not converted.
   int piece_bytes;      // What one thread moves: a vector or one element.
   std::int64_t pieces;  // Of one head.
+  int head_shift;       // A head has 2 to this power of a block's threads.
 };
 
 struct Params {
@@ -39,8 +41,11 @@ Side make_side(const TensorView& rows, const TensorView& cache, const KvScale& s
   const bool vectors = (verbatim || narrows) && row_bytes % kVectorBytes == 0 &&
                        has_aligned_rows(rows) && has_aligned_rows(cache);
   const int piece_bytes = vectors ? kVectorBytes : size_of(rows.dtype);
-  Side side{Array::of(rows), Array::of(cache), Scale::of(scale),
-            verbatim,        piece_bytes,      row_bytes / piece_bytes};
+  const std::int64_t pieces = row_bytes / piece_bytes;
+  const auto head_shift = static_cast<int>(
+      std::bit_width(static_cast<unsigned>(std::clamp<std::int64_t>(pieces, 1, kThreads) - 1)));
+  Side side{Array::of(rows), Array::of(cache), Scale::of(scale), verbatim,
+            piece_bytes,     pieces,           head_shift};
   if (vectors) {
     side.rows.strides[2] = kVectorBytes;
     side.cache.strides[3] = kVectorBytes / (narrows ? 2 : 1);
@@ -88,10 +93,11 @@ __global__ void write_kv_kernel(const __grid_constant__ Params params) {
 #pragma unroll 1
   for (std::int64_t token = blockIdx.x; token < params.tokens; token += gridDim.x) {
 #pragma unroll 1
-    for (int head = thread / kThreadsPerHead; head < params.heads;
-         head += kThreads / kThreadsPerHead) {
+    for (int head = thread >> side.head_shift; head < params.heads;
+         head += kThreads >> side.head_shift) {
 #pragma unroll 1
-      for (int piece = thread % kThreadsPerHead; piece < side.pieces; piece += kThreadsPerHead)
+      for (int piece = thread & ((1 << side.head_shift) - 1); piece < side.pieces;
+           piece += kThreads)
         move(params, side, token, head, piece);
     }
   }
