@@ -168,6 +168,16 @@ def test_hard_scores(way, backend, scores, dtype, causal):
     backend.check(way.problem(sequences, dtype=dtype, causal=causal), largest_score)
 
 
+@pytest.mark.parametrize("power", [-40, 40])
+def test_bfloat16_queries_that_float16_cannot_hold(way, backend, power):
+    """Some tiles multiply an fp8 cache in float16."""
+    sequences = way.sequences("cuda", [1, 3, 20], [700, 90, 300])
+    sequences.q *= 2.0**power
+    problem = way.problem(sequences, scale=2.0**-power / 8)
+    with forced(way.name if way.fits(problem) else way.name.removesuffix("+split")):
+        backend.check(problem)
+
+
 @pytest.mark.parametrize(
     ("q_lens", "k_lens"),
     [([2], [5000]), ([1] * 6, [90, 1, 64, 0, 128, 33]), ([5, 1, 150] * 120, [150, 300, 151] * 120)],

@@ -1,5 +1,6 @@
 """Latent attention, over the cache itself: all of its keys, or those that an indexer picks."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -32,10 +33,25 @@ TILE_KEYS = 64
 @dataclass
 class Decoding(MLACommonDecodeMetadata):
     batch: Batch
+    rows: Tensor  # 0, 1, 2 and so on, for as long as a graph may read them.
+
+    def joined(self, left: Tensor, right: Tensor) -> Tensor:
+        """Concatenate channels. Unlike `torch.cat`, it lets attention set itself up meanwhile."""
+        tokens, heads, sizes = len(left), left.shape[1], [left.shape[2], right.shape[2]]
+        whole = left.new_empty(tokens, 1, heads, sum(sizes))
+        first, second = whole.split(sizes, 3)
+        regard.write_kv(left, right, first, second, self.rows[:tokens])
+        return whole[:, 0]
+
+
+@functools.cache
+def counting(device: torch.device, count: int) -> Tensor:
+    return torch.arange(count, device=device)
 
 
 def decoding(batch: Batch) -> Decoding:
-    return Decoding(batch.block_table, batch.seq_lens, None, batch)
+    rows = counting(batch.seq_lens.device, 1 << batch.tokens.bit_length())
+    return Decoding(batch.block_table, batch.seq_lens, None, batch, rows)
 
 
 class LatentBuilder(MLACommonMetadataBuilder):
@@ -137,7 +153,7 @@ class LatentAttention(MLACommonImpl):
         layer: Any,
     ) -> tuple[Tensor, None]:
         batch: Batch = attn_metadata.decode.batch
-        query = torch.cat(q, dim=-1) if isinstance(q, tuple) else q
+        query = attn_metadata.decode.joined(*q) if isinstance(q, tuple) else q
         key = self._pages(kv_c_and_k_pe_cache)
         arrays = query, key, key[..., : self.kv_lora_rank]
         own: dict[str, Any] = {"scale": self.scale}

@@ -68,7 +68,8 @@ class DirectLoop {
   /// Each warp has a strip. A latent tile's two warpgroups make the same weights, each for its half
   /// of the channels.
   __device__ void attend_together(const Work& work, std::uint32_t item) const {
-    Stream stream(params_, shared_, work, warp_, Stream::whole_tiles(work));
+    DirectStream<kShape, Shared::kWgmmaStages> stream(params_, shared_, work, warp_,
+                                                      Stream::whole_tiles(work));
     const int warpgroup = kShape.latent() ? warp_ / 4 : 0;
     const int first_row = (warp_ - 4 * warpgroup) * kFragmentRows;
     const int first_channel = warpgroup * kShape.own_channels();
@@ -76,8 +77,8 @@ class DirectLoop {
 #pragma unroll 1
     for (int row = 0; row < kFragmentRows / kShape.warpgroups; row += kGatheredRows) {
       gather_rows<kShape.wide_panels(), kDirectPanelBytes>(
-          shared_address(shared_.queries) + first_row * kWideBytes, own,
-          row + warpgroup * kGatheredRows, params_.head_size * kElementBytes, lane_index_here());
+          shared_.queries() + first_row * kWideBytes, own, row + warpgroup * kGatheredRows,
+          params_.head_size * kElementBytes, lane_index_here());
     }
     const ScoreRules<kTile> rules(params_, work, first_row);
     OnlineSoftmax<Element, kShape.keys> softmax;

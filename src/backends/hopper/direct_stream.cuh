@@ -32,7 +32,7 @@ __device__ void meet_consumers() {
 
 /// One item's key tiles. Each warp loads an equal share of a tile's keys: the first half of its
 /// lanes find a key each, and the second half their values.
-template <TileShape kShape>
+template <TileShape kShape, int kStages = kShape.stages>
 class DirectStream {
  public:
   using Shared = DirectStorage<kShape>;
@@ -48,7 +48,7 @@ class DirectStream {
     locate();
     base_ = work.base(params, array());
 #pragma unroll 1
-    for (int stage = 0; stage < kShape.stages; ++stage) send(stage);
+    for (int stage = 0; stage < kStages; ++stage) send(stage);
   }
 
   /// The `end` for a loop that reads whole tiles, which then have zeros after their last key.
@@ -65,13 +65,13 @@ class DirectStream {
     for (int left = warp_uniform(work_.key_tiles), stage = 0, before = -1; left > 0;
          --left, first_key += kShape.keys) {
       ask_for_more(item, left);
-      before < 0 ? copy_async_wait<kShape.stages - 1>() : copy_async_wait<kShape.stages - 2>();
+      before < 0 ? copy_async_wait<kStages - 1>() : copy_async_wait<kStages - 2>();
       if constexpr (kForWgmma) fence_async_proxy();
       meet_consumers<kShape>();
       use(shared_address(shared_.stages[stage]), first_key, [&] {
         if (before >= 0) send(before);
       });
-      before = std::exchange(stage, stage + 1 == kShape.stages ? 0 : stage + 1);
+      before = std::exchange(stage, stage + 1 == kStages ? 0 : stage + 1);
     }
   }
 
@@ -83,12 +83,12 @@ class DirectStream {
     for (int left = warp_uniform(work_.key_tiles), stage = 0; left > 0;
          --left, first_key += kShape.keys) {
       ask_for_more(item, left);
-      copy_async_wait<kShape.stages - 1>();
+      copy_async_wait<kStages - 1>();
       apart ? __syncwarp() : meet_consumers<kShape>();
       use(shared_address(shared_.stages[stage]), first_key);
       apart ? __syncwarp() : meet_consumers<kShape>();
       send(stage);
-      stage = stage + 1 == kShape.stages ? 0 : stage + 1;
+      stage = stage + 1 == kStages ? 0 : stage + 1;
     }
   }
 
@@ -110,7 +110,8 @@ class DirectStream {
           shared_address(shared_.stages[stage]) + warp_ * kOwnKeys * kWideBytes;
       if constexpr (kShape.latent()) {
         gather_rows<Shared::kRowBytes / kWideBytes, kDirectPanelBytes>(
-            rows, own, 0, params_.head_size * kShape.cache_bytes, lane_index_here());
+            rows, own, 0, params_.head_size * kShape.cache_bytes, lane_index_here(),
+            cache_policy(true));
       } else {
         copy_keys_and_values(rows, own);
       }
@@ -123,6 +124,7 @@ class DirectStream {
     constexpr int kLanes = kChunks < 8 ? kChunks : 8;  // For each row.
     const int lane = lane_index_here();
     const int chunk = lane % kLanes;
+    const std::uint64_t policy = cache_policy(true);
 #pragma unroll
     for (int first = 0; first < 2 * kOwnKeys; first += kWarpSize / kLanes) {
       const int side = first / kOwnKeys;
@@ -132,7 +134,7 @@ class DirectStream {
 #pragma unroll
       for (int base = 0; base < kChunks; base += kLanes) {
         copy_async(chunks_on(to, side * kChunks + base), from + (base + chunk) * 16,
-                   from != nullptr && (base + chunk) * 16 < bytes);
+                   from != nullptr && (base + chunk) * 16 < bytes, policy);
       }
     }
   }

@@ -23,9 +23,9 @@ inline constexpr int kGatheredRows = 8;
 
 /// Starts copying eight rows from `first` on, where lane r holds the address of row r. Null rows,
 /// and all that lies past `row_bytes`, become zeros.
-template <int kPanels, int kPanelBytes, bool kFp8 = false>
+template <int kPanels, int kPanelBytes, bool kFp8 = false, class... Policy>
 __device__ void gather_rows(SharedAddress to, const std::byte* own, int first, int row_bytes,
-                            int lane) {
+                            int lane, Policy... policy) {
   constexpr int kRowsAtOnce = kWarpSize / kChunksPerRow;
   constexpr int kStep = (kFp8 ? 2 : 1) * kPanelBytes;
   const int chunk = lane % kChunksPerRow;
@@ -44,7 +44,7 @@ __device__ void gather_rows(SharedAddress to, const std::byte* own, int first, i
         copy_async_part(place + panel * kStep, from + offset,
                         min(max(real - offset, 0), kChunkBytes));
       } else {
-        copy_async(place + panel * kStep, from + offset, offset < real);
+        copy_async(place + panel * kStep, from + offset, offset < real, policy...);
       }
     }
   }

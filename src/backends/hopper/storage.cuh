@@ -168,6 +168,9 @@ struct DirectStorage {
   /// For more than one strip.
   static constexpr bool kUsesWgmma = kShape.cache_bytes == kElementBytes && !kShape.one_strip;
 
+  /// There, a latent tile's queries take its last stage.
+  static constexpr int kWgmmaStages = kShape.stages - (kShape.latent() ? 1 : 0);
+
   /// Of each warp's 16 rows. The padding puts neighbouring rows in different banks.
   struct Results {
     float out[kRowsPerWarpgroup][kShape.value_size + 8];
@@ -178,11 +181,9 @@ struct DirectStorage {
     std::byte stages[kShape.stages][kShape.keys * kRowBytes];
     Results results;
   };
-  union {
-    std::byte queries[kUsesWgmma ? TileSizes<kShape>::kQueryBytes : 1];
-    // A latent strip's: each warpgroup's part of them, eight keys at a time.
-    float4 scores[kShape.warpgroups][kShape.latent() ? kShape.keys / 8 : 1][kWarpSize];
-  };
+  std::byte own_queries[kUsesWgmma && !kShape.latent() ? TileSizes<kShape>::kQueryBytes : 1];
+  // A latent strip's: each warpgroup's part of them, eight keys at a time.
+  float4 scores[kShape.warpgroups][kShape.latent() ? kShape.keys / 8 : 1][kWarpSize];
   // For fp8: what each thread's two rows of queries were divided by.
   float units[kShape.cache_bytes == 1 ? kConsumerWarps * kWarpSize : 1][2];
   // These are as in `PackedStorage`.
@@ -194,8 +195,12 @@ struct DirectStorage {
   SharedAddress queries_address;
   bool joins;
 
+  __device__ SharedAddress queries() const {
+    return shared_address(kShape.latent() ? stages[kShape.stages - 1] : own_queries);
+  }
+
   __device__ void init() {
-    queries_address = shared_address(&queries);
+    queries_address = queries();
     work_pipe.init(kConsumerWarps);
     demand.init(1);
     grid_done.init(1);
@@ -211,8 +216,13 @@ struct DirectStorage {
 /// them in registers that large heads cannot spare. So theirs is read each time.
 template <TileShape kShape, class Shared>
 __device__ SharedAddress queries_address(const Shared& shared) {
-  return kShape.wide_panels() > 2 ? warp_uniform(shared.queries_address)
-                                  : shared_address(&shared.queries);
+  if constexpr (kShape.wide_panels() > 2) {
+    return warp_uniform(shared.queries_address);
+  } else if constexpr (kShape.direct()) {
+    return shared.queries();
+  } else {
+    return shared_address(&shared.queries);
+  }
 }
 
 template <TileShape kShape>

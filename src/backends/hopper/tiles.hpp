@@ -155,6 +155,7 @@ inline constexpr std::array kShapes{
     TileShape{128, 3, 64, 1, 64, 2},   //
     TileShape{160, 2, 80, 1, 32, 2},   //
     masked({32, 1, 64, 4, 32, 3}),     //
+    masked({32, 1, 48, 4, 32, 3}),     //
     masked({64, 1, 64, 3, 64, 2}),     //
     masked({64, 3, 128, 1, 64, 3}),    //
     masked({80, 1, 64, 2, 32, 2}),     //
@@ -167,7 +168,6 @@ inline constexpr std::array kShapes{
     packed(64, 64, 1, 64, 2, 3, 2),  //
     packed(64, 64, 1, 128, 2, 3),    //
     packed(64, 64, 3, 96, 1, 4),     //
-    packed(64, 64, 2, 128, 1, 4),    //
     packed(96, 96, 2, 128, 1, 3),    //
     packed(128, 128, 1, 64, 2, 3),   //
     packed(128, 128, 2, 128, 1, 3),  //
@@ -187,7 +187,7 @@ inline constexpr std::array kShapes{
     direct(128, 2, 6, 1),  //
     direct(256, 1, 6, 1),  //
     // rows, stages, bytes of a cached element
-    direct_latent(64, 2, 2),  //
+    direct_latent(64, 3, 2),  //
     direct_latent(16, 3, 2),  //
     direct_latent(16, 5, 1),  //
 };

@@ -54,6 +54,15 @@ __device__ inline void copy_async(SharedAddress to, const void* from, bool real)
       "l"(from), "r"(static_cast<int>(real)));
 }
 
+/// The same, with a policy for L2.
+__device__ inline void copy_async(SharedAddress to, const void* from, bool real,
+                                  std::uint64_t policy) {
+  asm volatile(
+      "{.reg .pred ignore; setp.eq.b32 ignore, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, ignore, %3;}" ::"r"(to),
+      "l"(from), "r"(static_cast<int>(real)), "l"(policy));
+}
+
 /// Likewise, but reads only the first `bytes`, from 0 to 16.
 __device__ inline void copy_async_part(SharedAddress to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),

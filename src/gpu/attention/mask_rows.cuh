@@ -24,6 +24,7 @@ class alignas(16) MaskRows {
     const ScoreOptions& options = problem.scores;
     if (!tile.has(kMasked) || !copies(options)) return;
     const int lane = lane_index_here();
+    if (!kTile.packed && fetch_evenly(options, work, first_row, tile.first_key)) return;
     const int first_key = min(tile.first_key, options.mask_keys);
     const std::byte* own =
         row_of_lane(problem, work, first_row) + std::int64_t{first_key} * options.copied_bytes;
@@ -105,6 +106,34 @@ class alignas(16) MaskRows {
   __device__ static bool is_aligned(const ScoreOptions& options, int first_key) {
     return options.mask_aligned &&
            min(first_key, options.mask_keys) * options.copied_bytes % kChunk == 0;
+  }
+
+  /// The short way, for aligned rows of 16-bit terms that are evenly spaced and all inside the
+  /// mask.
+  __device__ bool fetch_evenly(const ScoreOptions& options, const Work& work, int first_row,
+                               int first_key) {
+    constexpr int kRowsAtOnce = kWarpSize / kLanesPerRow;
+    const int query = warp_uniform(work.first_row) + first_row;
+    const std::int64_t stride = options.mask.strides[2];
+    if (options.copied_bytes != sizeof(Element) || stride == 0 || !is_aligned(options, first_key) ||
+        first_key + kTile.keys > options.mask_keys ||
+        query + kFragmentRows > options.mask_queries) {
+      return false;
+    }
+    const int lane = lane_index_here();
+    const int offset = lane % kLanesPerRow * kChunk;
+    const std::byte* from = options.mask.at(work.sequence, work.head, query + lane / kLanesPerRow) +
+                            first_key * sizeof(Element) + offset;
+    const SharedAddress to = shared_address(rows_[lane / kLanesPerRow]) + offset;
+    __syncwarp();
+    if (lane < kFragmentRows) starts_[lane] = lane * kPitch;
+#pragma unroll
+    for (int row = 0; row < kFragmentRows; row += kRowsAtOnce, from += kRowsAtOnce * stride) {
+#pragma unroll
+      for (int base = 0; base < kRowBytes; base += kLanesPerRow * kChunk)
+        copy_async(to + row * kPitch + base, from + base, true);
+    }
+    return true;
   }
 
   /// Only garbage lengths can take a visible score outside the mask.
