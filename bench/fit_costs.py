@@ -5,6 +5,9 @@
     fit_costs.py fit TIMES.json...    rewrites each backend's costs.hpp; needs SciPy
     fit_costs.py judge TIMES.json...  says how far this build's choices are from the best
 
+After adding or changing a few tiles, name them with --tiles in `time` and `fit`: that takes far
+fewer rows, and keeps all other constants.
+
 The model is `estimate` in src/gpu/host/cost.cpp. The rows are drawn from the sweep's generator, by
 seeds that no published figure uses.
 """
@@ -27,12 +30,19 @@ def main() -> None:
     time.add_argument("--seconds", type=float, default=180, help="for all rows (default: 180)")
     time.add_argument("--seed", type=int, default=1000, help="the first one (default: 1000)")
     time.add_argument("--only", nargs="+", metavar="NAME", help="named rows, to judge by")
-    for name in ("fit", "judge"):
-        commands.add_parser(name).add_argument("files", type=Path, nargs="+")
+    fit = commands.add_parser("fit")
+    for command in (fit, commands.add_parser("judge")):
+        command.add_argument("files", type=Path, nargs="+")
+    for command in (time, fit):
+        command.add_argument(
+            "--tiles", nargs="+", default=[], choices=timings.tile_names(), metavar="TILE"
+        )
     arguments = parser.parse_args()
     try:
         if arguments.command == "time":
             some = rows.named(*arguments.only) if arguments.only else timings.drawn(arguments.seed)
+            if arguments.tiles:
+                some = timings.contested(some, arguments.tiles)
             with arguments.file.open("w", encoding="utf-8") as file:
                 for record in timings.measure(some, arguments.seconds):
                     print(json.dumps(record), file=file, flush=True)
@@ -41,7 +51,7 @@ def main() -> None:
 
         for backend, samples in fitting.load(arguments.files).items():
             if arguments.command == "fit":
-                fitting.write_header(backend, *fitting.fit(backend, samples))
+                fitting.write_header(backend, *fitting.fit(backend, samples, arguments.tiles))
             else:
                 fitting.judge(backend, samples)
     except (OSError, TypeError, ValueError) as error:

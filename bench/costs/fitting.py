@@ -5,7 +5,7 @@ import dataclasses
 import json
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -70,12 +70,12 @@ class Model:
         self.measured = np.array([1e3 * samples[n].microseconds[name] for n, name in timed])
         self.best = np.array([1e3 * min(sample.microseconds.values()) for sample in samples])
 
-    def constants(self, logs: np.ndarray) -> tuple[list[list[float]], list[float]]:
-        own, common = np.split(np.exp(logs), [-len(BACKEND)])
+    def constants(self, every: np.ndarray) -> tuple[list[list[float]], list[float]]:
+        own, common = np.split(every, [-len(BACKEND)])
         return own.reshape(len(self.names), -1).tolist(), common.tolist()
 
     def errors(self, logs: np.ndarray) -> np.ndarray:
-        own, common = self.constants(logs)
+        own, common = self.constants(np.exp(logs))
         pairs = zip(self._points, self._tile, strict=True)
         return np.log(
             [known.estimate(n, own[t], common) for (known, n), t in pairs] / self.measured
@@ -93,10 +93,30 @@ class Model:
         return slopes
 
 
-def fit(backend: str, samples: list[Sample]) -> tuple[dict[str, list[float]], list[float]]:
-    """The constants of each tile, and those of the backend."""
+def _log(constants: np.ndarray) -> np.ndarray:
+    return np.log(np.maximum(constants, np.finfo(float).tiny))
+
+
+def fit(
+    backend: str, samples: list[Sample], only: Collection[str] = ()
+) -> tuple[dict[str, list[float]], list[float]]:
+    """The constants of each tile, and those of the backend. With `only`, just those tiles' move."""
     model = Model(backend, samples)
     guess, *limits = np.log(np.concatenate([np.tile(TILE, (len(model.names), 1)), BACKEND]).T)
+    kept = np.concatenate([*(t["costs"] for t in tiles.variants(backend)), tiles.costs(backend)])
+    moving = [name not in model.untimed and (name in only or not only) for name in model.names]
+    free = np.concatenate([np.repeat(moving, len(TILE)), [not only] * len(BACKEND)])
+    if only:  # A few rows then correct a tile's present constants, if it has any.
+        own = np.all(kept[: -len(BACKEND)].reshape(-1, len(TILE)) > 0, axis=1)
+        fitted = np.concatenate([np.repeat(own, len(TILE)), [True] * len(BACKEND)])
+        guess = np.where(fitted, np.clip(_log(kept), *limits), guess)
+    guess, limits = guess[free], [limit[free] for limit in limits]
+
+    def whole(logs: np.ndarray) -> np.ndarray:
+        every = _log(kept)
+        every[free] = logs
+        return every
+
     # Long rows are more of a model's time, and only candidates near the best must be told apart.
     best = model.best[model.row]
     weights = np.clip(np.sqrt(best / np.median(best)), 0.3, 3)
@@ -108,24 +128,24 @@ def fit(backend: str, samples: list[Sample]) -> tuple[dict[str, list[float]], li
         common = (row_mean @ values)[model.row]
         return sparse.diags_array(weights) @ (values - (1 - COMMON_WEIGHT) * common)
 
-    logs = optimize.least_squares(
-        lambda logs: np.concatenate([weighted(model.errors(logs)), GUESS_WEIGHT * (logs - guess)]),
-        guess,
-        lambda logs: np.vstack([weighted(model.slopes(logs)), GUESS_WEIGHT * np.eye(len(logs))]),
-        optimize.Bounds(*limits),
-        loss="soft_l1",
-        f_scale=0.03,
-        ftol=1e-4,
-    ).x
-    error = np.median(np.abs(model.errors(logs)))
+    def errors(logs: np.ndarray) -> np.ndarray:
+        return np.concatenate([weighted(model.errors(whole(logs))), GUESS_WEIGHT * (logs - guess)])
+
+    def slopes(logs: np.ndarray) -> np.ndarray:
+        own = weighted(model.slopes(whole(logs))[:, free])
+        return np.vstack([own, GUESS_WEIGHT * np.eye(len(logs))])
+
+    if free.any():
+        settings = {"loss": "soft_l1", "f_scale": 0.03, "ftol": 1e-4}
+        found = optimize.least_squares(errors, guess, slopes, optimize.Bounds(*limits), **settings)
+        kept[free] = np.exp(found.x)
+    error = np.median(np.abs(model.errors(whole(np.log(kept[free])))))
     print(f"{backend}: {len(best)} timings of {len(samples)} rows, typically off by {error:.0%}")
-    own, common = model.constants(logs)
-    fitted = dict(zip(model.names, own, strict=True))
-    for tile in tiles.variants(backend):
-        if tile["name"] in model.untimed:
-            print(f"{backend}: no row ran on the tile {tile['name']}, so it keeps its constants")
-            fitted[tile["name"]] = list(tile["costs"])
-    return fitted, common
+    for name in model.untimed:
+        if name in only or not only:
+            print(f"{backend}: no row ran on the tile {name}, so it keeps its constants")
+    own, common = model.constants(kept)
+    return dict(zip(model.names, own, strict=True)), common
 
 
 def write_header(backend: str, own: dict[str, list[float]], common: list[float]) -> None:

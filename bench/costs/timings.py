@@ -4,17 +4,18 @@ import dataclasses
 import itertools
 import random
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
 
 from harness import own, rows, timing
-from harness.case import Case
+from harness.case import Case, UnfilledCase
 from regard._core import tiles
 from regard._workloads import ENGINE_CONTEXT, Workload
 
 BACKENDS = ("hopper", "cuda")
+H100_CORES = 132
 EFFORT = timing.Effort(copies=1, calls=4, graph_microseconds=1_500, warm_ups=1, samples=3)
 MOST_OPERATIONS = 6e11  # In a row, since its worst candidates take many times as long as its best.
 LARGE_SHARE = 0.1  # Of the rows, which may have eight times that.
@@ -102,6 +103,18 @@ def _microseconds(backend: str, case: Case, name: str) -> float:
     finally:
         tiles.force("")
     return timing.microseconds([call], EFFORT)
+
+
+def tile_names() -> list[str]:
+    return [tile["name"] for backend in BACKENDS for tile in tiles.variants(backend)]
+
+
+def contested(some: Iterable[Workload], names: Collection[str]) -> Iterator[Workload]:
+    """The rows for which one of these tiles contends, on either backend."""
+    for row in some:
+        listed = (candidates(backend, UnfilledCase(row), H100_CORES) for backend in BACKENDS)
+        if any(name.removesuffix("+split") in names for own in listed for name in contenders(own)):
+            yield row
 
 
 def measure(some: Iterable[Workload], seconds: float) -> Iterator[dict[str, Any]]:

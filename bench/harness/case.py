@@ -46,11 +46,14 @@ class Case:
             self.q *= SOFTCAP_GAIN
 
         scores = self.batch, row.heads, self.max_q, self.max_k
-        self.mask = make_mask(row.mask, scores, self.dtype, self._random) if row.mask else None
+        self.mask = self._mask(row.mask, scores) if row.mask else None
         shares = torch.arange(1, row.heads + 1, device=device) / row.heads
         self.sinks = 8 * shares if row.sinks else None
         self.alibi_slopes = torch.exp2(-8 * shares) if row.alibi else None
         self.indices = self._indices(row.top_k) if row.top_k else None
+
+    def _mask(self, kind: str, scores: tuple[int, int, int, int]) -> Tensor:
+        return make_mask(kind, scores, self.dtype, self._random)
 
     def int32(self, values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.device)
@@ -133,10 +136,13 @@ class Case:
 
 
 class UnfilledCase(Case):
-    """For asking how a row would be run: q, k and v have addresses and no values."""
+    """For asking how a row would be run: q, k, v and a bias have addresses and no values."""
 
     def __init__(self, row: Workload) -> None:
         super().__init__(row, "cpu")
 
     def _normal(self, *shape: int, stored: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, dtype=stored or self.dtype)
+
+    def _mask(self, kind: str, scores: tuple[int, int, int, int]) -> Tensor:
+        return self._normal(1, *scores[1:]) if kind == "bias" else super()._mask(kind, scores)

@@ -82,6 +82,9 @@ struct Candidates {
 void bind_tiles(nb::module_& module) {
   nb::module_ tiles = module.def_submodule("tiles");
   tiles.def("variants", variants);
+  tiles.def("costs", [](const std::string& backend) {
+    return std::bit_cast<Numbers<gpu::BackendCosts>>(menu_of(backend).costs);
+  });
   tiles.def("force", gpu::force_candidate);
   nb::class_<Candidates>(tiles, "Candidates")
       .def(nb::init<const std::string&, nb::handle, nb::handle, nb::handle, const nb::dict&,

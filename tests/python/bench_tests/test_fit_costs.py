@@ -51,6 +51,28 @@ def test_a_tile_that_never_ran_is_named_and_kept(samples, capsys):
     assert own["wide-1024-16x16"] == COSTS["wide-1024-16x16"]
 
 
+def test_named_tiles_are_fitted_and_the_rest_is_held(samples):
+    tile = next(iter(samples[0].microseconds)).removesuffix("+split")
+    slower = [
+        dataclasses.replace(
+            sample,
+            microseconds={
+                name: time * (1.3 if name.removesuffix("+split") == tile else 1)
+                for name, time in sample.microseconds.items()
+            },
+        )
+        for sample in samples
+    ]
+    own, common = fitting.fit(BACKEND, slower, [tile])
+    assert [name for name in own if own[name] != COSTS[name]] == [tile]
+    assert common == list(tiles.costs(BACKEND))
+
+
+def test_rows_can_be_drawn_for_one_tile():
+    rows = timings.contested(timings.drawn(1000), ["wide-1024-16x16"])
+    assert all(row.head_size > 256 for row in itertools.islice(rows, 2))
+
+
 def test_timings_from_before_a_tile_was_added_still_load(tmp_path):
     record = made_up(next(timings.drawn(1000)))
     file = tmp_path / "times.json"
@@ -73,8 +95,7 @@ def test_enlarged_rows_are_large_and_none_is_huge():
 
 def test_the_header_is_written_as_it_is_kept(tmp_path, monkeypatch):
     kept = (fitting.SOURCE / BACKEND / "costs.hpp").read_text(encoding="utf-8")
-    common = json.loads("[" + kept.partition("kBackendCosts{")[2].partition("}")[0] + "]")
     (tmp_path / BACKEND).mkdir()
     monkeypatch.setattr(fitting, "SOURCE", tmp_path)
-    fitting.write_header(BACKEND, COSTS, common)
+    fitting.write_header(BACKEND, COSTS, tiles.costs(BACKEND))
     assert (tmp_path / BACKEND / "costs.hpp").read_text(encoding="utf-8") == kept
