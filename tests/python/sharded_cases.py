@@ -9,11 +9,12 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_map_only
 
 import regard.distributed
 
 RANKS = 4
-HEADS, KV_HEADS, SIZE, VALUE_SIZE, BLOCK = 6, 2, 16, 10, 3
+HEADS, KV_HEADS, BLOCK = 6, 2, 3
 SINKS = [2.0, -1.0, 0.5, 4.0, -torch.inf, 0.0]
 
 
@@ -28,6 +29,10 @@ class Case:
     dtype: torch.dtype = torch.float32
     cache_dtype: torch.dtype | None = None
     members: tuple | None = None
+    sizes: tuple = (16, 10)  # Of keys and of values.
+
+    def runs_on(self, device):
+        return device == "cpu" or not (self.dtype == torch.float64 or "backend" in self.options)
 
     @property
     def is_decode(self):
@@ -41,9 +46,12 @@ class Case:
             [
                 torch.randn(shape, generator=generator).to(dtype)
                 for shape, dtype in (
-                    ((queries if self.is_decode else sum(queries), HEADS, SIZE), self.dtype),
-                    ((sum(keys), KV_HEADS, SIZE), cache_dtype),
-                    ((sum(keys), KV_HEADS, VALUE_SIZE), cache_dtype),
+                    (
+                        (queries if self.is_decode else sum(queries), HEADS, self.sizes[0]),
+                        self.dtype,
+                    ),
+                    ((sum(keys), KV_HEADS, self.sizes[0]), cache_dtype),
+                    ((sum(keys), KV_HEADS, self.sizes[1]), cache_dtype),
                 )
             ]
             for queries, keys in zip(self.queries, self.keys, strict=True)
@@ -142,14 +150,22 @@ for stage, queries in {"prefill": UNEVEN, "decode": [1, 1, 1], "chunk": [6, 20, 
     CASES[f"{stage}-fp8"] = Case(queries, UNEVEN, "paged", FP8, cache_dtype=torch.float8_e4m3fn)
     for dtype in (torch.float16, torch.bfloat16, torch.float64):
         CASES[f"{stage}-{dtype}"] = Case(queries, UNEVEN, "dense", CAUSAL, dtype)
+    for layout in KEY_LAYOUTS:
+        keys = [[700, 300], [0, 513]]
+        long = [[300, 200], [40, 90]] if stage == "prefill" else queries[:2]
+        CASES[f"{stage}-{layout}-long-on-two"] = Case(
+            long, keys, layout, CAUSAL, torch.bfloat16, members=(0, 2), sizes=(64, 64)
+        )
 CASES["decode-bounded"] = Case([1, 0, 1], UNEVEN, "paged", CAUSAL | {"max_seqlen_q": 1})
 CASES["prefill-subgroup"] = Case([[3, 8]], [[9, 5]], "ragged", CAUSAL, members=(1, 3))
 CASES["decode-subgroup"] = Case([7], [[9, 5]], "ragged", CAUSAL, members=(1, 3))
 CASES |= {f"random-{seed}": random_case(seed) for seed in range(80)}
 
 
-def run(case, group=None, **changes):
-    inputs, options = case.arguments(dist.get_rank(group))
+def run(case, group=None, device="cpu", **changes):
+    inputs, options = tree_map_only(
+        torch.Tensor, lambda x: x.to(device), case.arguments(dist.get_rank(group))
+    )
     function = regard.distributed.decode if case.is_decode else regard.distributed.prefill
     return function(*inputs, group=group, return_lse=True, **options | changes)
 
@@ -206,14 +222,14 @@ def traffic_by_call():
     }
 
 
-def main(rank, folder):
+def main(rank, folder, device):
     store = (folder / "store").as_uri()
     dist.init_process_group("gloo", store, timedelta(seconds=120), RANKS, rank)
     groups = {None: None} | {pair: dist.new_group(pair) for pair in ((1, 3), (0, 2))}
     results = {
-        name: run(case, groups[case.members])
+        name: run(case, groups[case.members], device)
         for name, case in CASES.items()
-        if case.members is None or rank in case.members
+        if case.runs_on(device) and (case.members is None or rank in case.members)
     }
     for name, call in faults(rank, groups[(0, 2) if rank % 2 else (1, 3)]).items():
         try:
@@ -226,4 +242,4 @@ def main(rank, folder):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]))
+    main(int(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])

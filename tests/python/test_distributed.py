@@ -1,4 +1,4 @@
-"""Four gloo processes on loopback against one process. They are started once, for all cases."""
+"""Four gloo processes on loopback against one process. They are started once for a device."""
 
 import itertools
 import os
@@ -9,6 +9,7 @@ import sys
 import pytest
 import sharded_cases
 import torch
+from conformance import machine
 from sharded_cases import CASES, RANKS
 
 import regard
@@ -17,14 +18,21 @@ from regard.distributed._pieces import common_window, piece
 TOLERANCE = {torch.float64: 1e-5, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 5e-3}
 
 
+@pytest.fixture(scope="module", params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and (why := machine.why_no_gpu()):
+        pytest.skip(why)
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
+def results(tmp_path_factory, device):
     folder = tmp_path_factory.mktemp("ranks")
     environment = {name: x for name, x in os.environ.items() if not name.startswith("REGARD_")}
     environment |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     ranks = [
         subprocess.Popen(
-            [sys.executable, sharded_cases.__file__, str(rank), folder], env=environment
+            [sys.executable, sharded_cases.__file__, str(rank), folder, device], env=environment
         )
         for rank in range(RANKS)
     ]
@@ -37,12 +45,16 @@ def results(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_ranks_match_one_process(name, results):
+def test_ranks_match_one_process(name, device, results):
     case = CASES[name]
+    if not case.runs_on(device):
+        pytest.skip("only `reference` serves it")
     options = case.options | {"backend": "reference", "return_lse": True}
     wholes = [regard.attention(*(x.double() for x in qkv), **options) for qkv in case.sequences()]
     outs, lses = zip(*wholes, strict=True)
     found = [results[process][name] for process in case.members or range(RANKS)]
+    assert {x.device.type for result in found for x in result} == {device}
+    found = [(out.cpu(), lse.cpu()) for out, lse in found]
     for rank, (out, lse) in enumerate(found):
         wanted = case.lay_out_queries(case.query_share(outs, rank), 0.0)[0]
         wanted_lse = case.lay_out_queries(case.query_share(lses, rank), -torch.inf)[0]

@@ -69,6 +69,13 @@ class Call:
         left, right = self.options.get("window", (UNBOUNDED, UNBOUNDED))
         return int(left), 0 if self.causal else int(right)
 
+    @property
+    def wire(self) -> torch.device:
+        """Where a message must lie. gloo would read a GPU's address as the host's."""
+        device = self.shard.q.device
+        by_gloo = f"{device.type}:gloo" in dist.get_backend_config(self.group)
+        return torch.device("cpu") if by_gloo else device
+
     def exchange_lengths(self, same_queries: bool) -> list[Lengths]:
         """Every rank's lengths. If one rank's arguments are bad, or differ, all ranks raise."""
         try:

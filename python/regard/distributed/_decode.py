@@ -84,9 +84,11 @@ def _gather_parts(call: Call, out: Tensor, lse: Tensor) -> list[tuple[Tensor, Te
             message[out_bytes:][: lse.nbytes].view(lse.dtype).view(lse.shape),
         )
 
-    mine = out.new_zeros(out_bytes + lse_bytes, dtype=torch.uint8)
+    mine = out.new_zeros(out_bytes + lse_bytes, dtype=torch.uint8, device=call.wire)
     for place, array in zip(arrays(mine), (out, lse), strict=True):
         place.copy_(array)
     everyone = mine.new_empty((call.ranks, len(mine)))
     dist.all_gather_into_tensor(everyone.view(-1), mine, call.group)
-    return [arrays(message) for message in everyone] if len(mine) > 0 else [(out, lse)]
+    return (
+        [arrays(message) for message in everyone.to(out.device)] if len(mine) > 0 else [(out, lse)]
+    )

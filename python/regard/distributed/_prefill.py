@@ -59,7 +59,7 @@ def prefill(
 
         for arrived in _arrivals(call, lengths):
             layout = _ragged("q", counts) | _ragged("k", [x.keys for x in arrived.pieces])
-            visit = Shard(packed_q, arrived.k, arrived.v, layout)
+            visit = Shard(packed_q, arrived.k.to(q.device), arrived.v.to(q.device), layout)
             part, part_lse = visit.attend([x.packed() for x in arrived.pieces], call.scoring)
             total, total_lse = merge([total, part.to(total.dtype)], [total_lse, part_lse])
 
@@ -114,8 +114,8 @@ def _swap(call: Call, lengths: list[Lengths], distance: int) -> _Arrival:
     reader, owner = (call.rank + distance) % call.ranks, (call.rank - distance) % call.ranks
     shard, pieces = call.shard, _pieces(call, lengths, call.rank, owner)
     count = sum(x.keys for x in pieces)
-    incoming = [x.new_empty((count, *x.shape[-2:])) for x in (shard.k, shard.v)]
-    outgoing = _seen(shard, _pieces(call, lengths, reader, call.rank))
+    incoming = [x.new_empty((count, *x.shape[-2:]), device=call.wire) for x in (shard.k, shard.v)]
+    outgoing = [x.to(call.wire) for x in _seen(shard, _pieces(call, lengths, reader, call.rank))]
     # As bytes, because not every transport knows every dtype.
     operations = [
         dist.P2POp(
