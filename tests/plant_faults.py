@@ -39,6 +39,8 @@ REFERENCE = "src/backends/reference/backend.cpp"
 WALK, ROWS = "src/backends/cpu/kernel/walk.hpp", "src/backends/cpu/kernel/rows.hpp"
 BLOCKS = "src/backends/cpu/kernel/blocks.hpp"
 PASSES = "src/gpu/host/passes.cu"
+PLAN, SHARING = "src/core/plan.cpp", "src/gpu/schedule/sharing.cuh"
+MARKING = "src/gpu/schedule/marking.cuh"
 GRAPH_KEY, SLOTS = "src/backends/cudnn/graph_key.cpp", "src/backends/cudnn/slots.cu"
 
 VISIBILITY = "Visibility::of(request);"
@@ -46,6 +48,8 @@ WIDER = f"{VISIBILITY} ++job.visibility.band.left;"
 SCALE = "batch.scale * batch.k_scale.value"
 VALUES = "job.v = rows_of(tensors.v);"
 NARROWED = f"{VALUES} for (auto& stride : job.v.strides) stride = static_cast<unsigned>(stride);"
+SCHEDULE = "make_schedule(memory, stream);"
+DIFFERS = "if (entry(own + offset) != entry(theirs + offset))"
 OFFSET = "sequence * place.sequence_stride + start * place.token_stride"
 
 FAULTS = [
@@ -65,12 +69,18 @@ FAULTS = [
     Fault("cpu", "k_scale", WALK, " * scale_at(call.batch.k_scale, kv_head)", ""),
     Fault("cpu", "32-bit offset", ROWS, "starts[i] + offset", "starts[i] + unsigned(offset)"),
     Fault("cpu", "skipped mask tile", BLOCKS, "first - first % tile_size", "first + tile_size"),
-    Fault("hopper", "window", PASSES, VISIBILITY, WIDER),
-    Fault("hopper", "scale", PASSES, SCALE, "batch.k_scale.value"),
-    Fault("hopper", "32-bit offset", PASSES, VALUES, NARROWED),
-    Fault("cuda", "window", PASSES, VISIBILITY, WIDER),
-    Fault("cuda", "scale", PASSES, SCALE, "batch.k_scale.value"),
-    Fault("cuda", "32-bit offset", PASSES, VALUES, NARROWED),
+    *(
+        Fault(backend, *fault)
+        for backend in ("hopper", "cuda")
+        for fault in (
+            ("window", PASSES, VISIBILITY, WIDER),
+            ("scale", PASSES, SCALE, "batch.k_scale.value"),
+            ("32-bit offset", PASSES, VALUES, NARROWED),
+            ("stale schedule", PLAN, SCHEDULE, f"if (!state.done) {SCHEDULE}"),
+            ("wrong shared prefix", SHARING, DIFFERS, f"if (load % 2 == 0) {DIFFERS}"),
+            ("skipped mask tile", MARKING, "(marks & kSeen) == 0 ? 0", "marks != kSeen ? 0"),
+        )
+    ),
     Fault("cudnn", "window", GRAPH_KEY, "kUnbounded : reach;", "kUnbounded : reach + (reach > 0);"),
     Fault("cudnn", "scale", GRAPH_KEY, ".scale = scale,", ".scale = 1,"),
     Fault("cudnn", "32-bit offset", SLOTS, f"{OFFSET};", f"({OFFSET}) & 0x7fffffff;"),

@@ -1,6 +1,7 @@
 // Any call is refused with `InvalidArgument`, or runs within its arrays. Each array has exactly the
 // memory that its view describes, and is mostly of the right shape, so that calls get far.
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <cstring>
@@ -88,7 +89,7 @@ Options draw_options(Draw& draw, std::int64_t batch, const Shape& q, bool paged)
       .seq_starts_q = maybe(dense, {batch}),
       .block_table = paged ? draw.indices({batch, draw.below(4)}) : TensorView{},
       .causal = draw.sometimes(),
-      .alibi_slopes = reals({heads}),
+      .alibi_slopes = draw.sometimes() ? reals({batch, heads}) : reals({heads}),
       .sinks = reals({heads}),
       .mask = reals({1, draw.below(24)}),
       .prefix_ranges = maybe(true, {batch, draw.below(3), 2}),
@@ -109,6 +110,50 @@ Options draw_options(Draw& draw, std::int64_t batch, const Shape& q, bool paged)
   return options;
 }
 
+NewTokens draw_new_tokens(Draw& draw, DType dtype, const Shape& q, std::int64_t kv_heads) {
+  Shape rows = q;
+  rows[q.size() - 2] = kv_heads;
+  NewTokens tokens{.k = draw.array(dtype, rows), .v = draw.array(dtype, rows)};
+  if (draw.sometimes()) tokens.cached = draw.indices({q[0]});
+  if (draw.sometimes()) return tokens;
+  const Shape tables{draw.below(40), 1 + draw.below(4)};
+  tokens.cos = draw.array(DType::float32, tables);
+  tokens.sin = draw.array(DType::float32, tables);
+  tokens.q_out = draw.array(dtype, q);
+  tokens.interleaved = draw.sometimes();
+  if (draw.sometimes()) tokens.positions = draw.indices({q.begin(), q.end() - 2});
+  if (draw.sometimes()) tokens.rotary_start = draw.integer();
+  return tokens;
+}
+
+/// Prepares, follows, steps and runs in any order, while the lengths change unannounced.
+void serve(Draw& draw, const Tensors& tensors, const Options& options, const NewTokens& tokens) {
+  const std::array plans{plan(tensors, options), plan(tensors, options)};
+  for (int turns = 1 + draw.below(6); turns > 0; --turns) {
+    const int which = draw.below(2);
+    Plan& own = *plans[which];
+    std::vector<std::byte> workspace(own.least_workspace_bytes());
+    const Execution execution{nullptr, workspace.data(), workspace.size()};
+    switch (draw.below(5)) {
+      case 4:
+        own.follow(*plans[1 - which]);
+        break;
+      case 3:
+        own.prepare();
+        break;
+      case 2:
+        if (options.seq_lens && options.seq_lens.elements() != 0)
+          *static_cast<std::uint8_t*>(options.seq_lens.data) = draw.below(256);
+        break;
+      case 1:
+        own.run(tensors, execution);
+        break;
+      default:
+        own.step(tensors, tokens, execution);
+    }
+  }
+}
+
 void attend(Draw& draw, DType dtype, std::int64_t size) {
   const std::int64_t batch = 1 + draw.below(3);
   const bool paged = draw.sometimes();
@@ -121,7 +166,8 @@ void attend(Draw& draw, DType dtype, std::int64_t size) {
                   draw.array(dtype, q)};
   const Options options = draw_options(draw, batch, q, paged);
   if (options.return_lse) tensors.lse = draw.array(DType::float32, {q.begin(), q.end() - 1});
-  attention(tensors, options);
+  if (!draw.sometimes()) return attention(tensors, options);
+  serve(draw, tensors, options, draw_new_tokens(draw, dtype, q, k[k.size() - 2]));
 }
 
 void call(Draw& draw) {

@@ -23,6 +23,7 @@ SMALL = {
     **dict.fromkeys(["intermediate_size", "encoder_ffn_dim", "projection_intermediate_size"], 48),
     "encoder_attention_heads": 2,
     "downsample_hidden_size": 8,
+    **dict.fromkeys(["adapter_in_dim", "adapter_out_dim", "moe_intermediate_size"], 48),
     "head_dim": 24,
     "initializer_range": 0.2,
     "deepstack_visual_indexes": [0],
@@ -55,7 +56,8 @@ def small(tower_class):
         if name in vars(config):
             setattr(config, name, value)
     if getattr(config, "layer_types", None):
-        config.layer_types = [config.layer_types[0], config.layer_types[-1]]
+        kinds = list(dict.fromkeys(config.layer_types))
+        config.layer_types = [kinds[0], kinds[-1]]
     torch.manual_seed(0)
     return tower_class._from_config(config, attn_implementation="eager").eval()
 
