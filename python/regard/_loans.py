@@ -121,7 +121,7 @@ class TorchArrays:
 
 
 def adopt(spare: Tensor | None, result: Tensor) -> bool:
-    """Give `spare` the memory of a fresh `result` in place of a copy of it, if the two are alike."""
+    """Give `spare` the memory of a fresh `result` in place of a copy, if the two are alike."""
     if spare is None or result.dtype != spare.dtype or not result.is_contiguous():
         return False
     spare.set_(result.untyped_storage(), result.storage_offset(), spare.shape, spare.stride())

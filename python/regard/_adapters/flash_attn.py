@@ -39,11 +39,11 @@ class _Plan:
         self.call, (self.sign, self.scale) = call, spans.positive_scale(call.options["scale"])
         self.has_padding = bool(call.options.keys() & spans.QUERY_INDICES)
         if is_decoding(call):
-            # Told of one query a sequence, it splits the keys, but no longer reads queries' offsets.
+            # Told of one query a sequence, it splits the keys, but ignores the queries' offsets.
             unit, self.bounds, self.window = Unit.ROW, (1, call.most_keys), (-1, -1)
         else:
             unit = Unit.SEQUENCE_OR_GAP if self.has_padding and not call.ragged else Unit.SEQUENCE
-            # It takes the bound on keys for "no limit", which is too near if queries outnumber them.
+            # Its "no limit" is the bound on keys, which is too near if queries outnumber them.
             self.bounds = max(call.most_queries, 2), call.most_queries + call.most_keys
             left, right = (-1 if side is None else side for side in (call.left, call.right))
             self.window = left, right

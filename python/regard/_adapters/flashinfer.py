@@ -58,11 +58,12 @@ def _launch(
     (q, k, v), lengths = arrays, outline.key_lengths
     # Each run has its own, as runs may overlap. XQA counts the parts of each KV head from zero.
     workspace = q.new_empty(_WORKSPACE_BYTES, dtype=torch.uint8)
-    workspace[: 4 * len(lengths) * k.shape[2]].zero_()
+    # `zero_` would be a memset, which no kernel can overlap.
+    workspace[: 4 * len(lengths) * k.shape[2]].view(torch.int32).fill_(0)
     arguments = q, (k, v), workspace, outline.block_table, lengths
     common = {"bmm1_scale": scale, "bmm2_scale": 1.0, "window_left": left, "kv_layout": "NHD"}
-    # If launched early, the kernel would read the outline before it is written.
-    common |= {"out": out, "enable_pdl": False}
+    # A kernel that is launched early may read lengths too soon. Decoding's precede the fill.
+    common |= {"out": out, "enable_pdl": kernel.decodes}
     if kernel.decodes:
         flashinfer.decode.trtllm_batch_decode_with_kv_cache(*arguments, bounds[1], **common)
     else:

@@ -115,7 +115,7 @@ class Call:
 
 
 def pitch_in_place(k: Tensor, v: Tensor) -> int | None:
-    """Return the tokens between two sequences of unpaged keys; None unless that is a whole number."""
+    """Return the tokens between two sequences of unpaged keys; None unless it is whole."""
     if k.dim() == 3:
         return 0
     outer, inner = k.stride()[:2]

@@ -93,7 +93,7 @@ def _is_in_reach(array: Tensor) -> bool:
     *outer, channel = array.stride()
     extent = sum((size - 1) * step for size, step in zip(array.shape, array.stride(), strict=True))
     aligned = all(step > 0 and step % _ROW_STEP == 0 for step in outer) and channel == 1
-    return aligned and array.data_ptr() % 16 == 0 and 0 < array.numel() and extent < _FARTHEST
+    return aligned and array.data_ptr() % 16 == 0 and array.numel() > 0 and extent < _FARTHEST
 
 
 def detour(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> str | None:

@@ -44,7 +44,7 @@ def watched(function):
 @pytest.mark.parametrize("name", plain.STEPS)
 @pytest.mark.parametrize("layer", plain.LAYERS)
 def test_flashinfers_steps(adapter, layer, name, layout):
-    backend, module = adapter
+    backend, _ = adapter
     plain.test_an_engines_step(backend, layer, name, layout)
     problem = plain.step(backend, layer, plain.STEPS[name], layout=layout, spare=1)
     direct = (name, layout) != ("prompts", "paged_dense")
@@ -70,7 +70,7 @@ def test_flashinfer_writes_into_out_with_no_index_work(adapter, monkeypatch):
     monkeypatch.setattr(stand_ins, name, watched(getattr(stand_ins, name)))
     problem = decoding()
     plan, out = regard.plan(*problem.arrays, **problem.options), problem.new_out()
-    assert operations(lambda: plan(*problem.arrays, out=out)) == {"library", "zero_"}
+    assert operations(lambda: plan(*problem.arrays, out=out)) == {"library", "fill_"}
 
 
 @only_flash_attn
