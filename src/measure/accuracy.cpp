@@ -93,17 +93,6 @@ std::vector<double> reference_row(const InputLayout& layout, const Arguments& ho
 
 }  // namespace
 
-double tolerance(DType dtype) {
-  switch (dtype) {
-    case DType::bfloat16:
-      return 5e-3;
-    case DType::float16:
-      return 1e-3;
-    default:
-      return 1e-5;
-  }
-}
-
 Accuracy sample_accuracy(const InputLayout& layout, const Arguments& host) {
   const Workload& workload = layout.workload();
   const TensorView& out = host.tensors.out;

@@ -11,7 +11,16 @@ struct Accuracy {
 };
 
 /// The relative error that the contract allows on unit-normal inputs.
-double tolerance(DType dtype);
+constexpr double tolerance(DType dtype) {
+  switch (dtype) {
+    case DType::bfloat16:
+      return 5e-3;
+    case DType::float16:
+      return 1e-3;
+    default:
+      return 1e-5;
+  }
+}
 
 /// `host` holds the inputs and the result. The first and last rows are always in the sample.
 Accuracy sample_accuracy(const InputLayout& layout, const Arguments& host);
