@@ -103,7 +103,7 @@ def detour(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> str | No
     triangle = _is_triangle(q, options)
     if options.keys() & _NEED_A_MASK or (triangle and q.shape[-3] != k.shape[-3]):
         return "it would build a mask of every score"
-    arrays = [_head_major(array) for array in (q, k, v)]
+    arrays = _head_major(q), _head_major(k), _head_major(v)
     call = cuda.SDPAParams(*arrays, None, 0.0, triangle, q.shape[-2] != k.shape[-2])
     fused = cuda.can_use_flash_attention(call) or cuda.can_use_efficient_attention(call)
     if not (fused and options["scale"] >= _LEAST_SCALE and all(map(_is_in_reach, (q, k, v)))):

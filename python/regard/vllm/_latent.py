@@ -39,7 +39,7 @@ class Decoding(MLACommonDecodeMetadata):
         """Concatenate channels. Unlike `torch.cat`, it lets attention set itself up meanwhile."""
         tokens, heads, sizes = len(left), left.shape[1], [left.shape[2], right.shape[2]]
         whole = left.new_empty(tokens, 1, heads, sum(sizes))
-        first, second = whole.split(sizes, 3)
+        first, second = torch.split(whole, sizes, 3)
         regard.write_kv(left, right, first, second, self.rows[:tokens])
         return whole[:, 0]
 
