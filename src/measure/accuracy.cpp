@@ -39,7 +39,8 @@ double mask_entry(const TensorView& mask, std::int64_t sequence, std::int64_t he
 std::vector<double> reference_row(const InputLayout& layout, const Arguments& host,
                                   std::int64_t token, std::int64_t head) {
   const Workload& workload = layout.workload();
-  const auto& [tensors, options] = host;
+  const auto& tensors = host.tensors;
+  const auto& options = host.options;
   const std::span starts(static_cast<const std::int32_t*>(options.cu_seqlens_q.data),
                          layout.sequences().size());
   const std::int64_t sequence = std::ranges::upper_bound(starts, token) - starts.begin() - 1;

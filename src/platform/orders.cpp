@@ -54,9 +54,10 @@ std::vector<std::string> gpu_order(int compute_capability, const Config& config)
   while (row->generation != compute_capability / 10 && row->generation != kAnyGeneration) ++row;
   const bool encodes = config.vision || !has_cache(config.attn_type);
   Order order = encodes ? row->encoders : row->decoders;
-  if (row->generation == 10 && !encodes && reaches_flashinfers_blackwell_kernels(config))
-    std::ranges::stable_partition(order,
-                                  [](std::string_view name) { return name == "flashinfer"; });
+  if (row->generation == 10 && !encodes && reaches_flashinfers_blackwell_kernels(config)) {
+    const auto first = std::ranges::find(order, "flashinfer");
+    std::rotate(order.begin(), first, first + 1);
+  }
   return {order.begin(), order.end()};
 }
 
