@@ -21,6 +21,7 @@ _NEED_A_MASK = frozenset({"window", "alibi_slopes", "mask"})
 # cuDNN finds a head by a 32-bit offset, and gives a hidden key the lowest float before it scales.
 _FARTHEST, _LEAST_SCALE = 2**30, 2.0**-100
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
+_LARGEST_TERM_ON_GPU = 2.0**120  # Its kernel multiplies scores by log2(e), which must not overflow.
 
 
 def _bias(piece: Piece, slopes: Tensor | None) -> Tensor | None:
@@ -48,6 +49,13 @@ def _bias(piece: Piece, slopes: Tensor | None) -> Tensor | None:
     return torch.where(hidden, -math.inf, bias)
 
 
+def _lowered(bias: Tensor) -> Tensor:
+    """A row whose top term is huge sees just the keys that have it, and so at a lesser size too."""
+    top = bias.amax(-1, keepdim=True)
+    lesser = torch.where(bias == top, top.sign() * _LARGEST_TERM_ON_GPU, -math.inf)
+    return torch.where(top.isfinite() & (top.abs() > _LARGEST_TERM_ON_GPU), lesser, bias)
+
+
 def _on_gpu(piece: Piece, bias: Tensor | None, exact: bool, causal: bool, scale: float) -> Tensor:
     """Name the kernel, since the switches that steer PyTorch's choice are shared by all threads.
 
@@ -73,7 +81,7 @@ def _on_gpu(piece: Piece, bias: Tensor | None, exact: bool, causal: bool, scale:
     # of all heads, and its row comes out wrong.
     v = v.contiguous()
     if bias is not None:
-        bias = by_kv_head(bias, _MASK_STEP)[..., :keys]
+        bias = by_kv_head(bias if exact else _lowered(bias), _MASK_STEP)[..., :keys]
     out: Tensor = torch.ops.aten._scaled_dot_product_efficient_attention(
         q, k, v, bias, compute_log_sumexp=False, is_causal=causal, scale=scale
     )[0]
