@@ -44,18 +44,11 @@ def main() -> None:
             engine.result()
         rows = [(name, row) for name in names for row in ROWS[name]]
         # The profiler comes last, since it slows every later launch.
-        whole, attention = (
-            [
-                [side.submit(row.measure, profiled).result() for side in sides[name]]
-                for name, row in rows
-            ]
-            for profiled in (False, True)
-        )
-        columns = ["Stock, ms", "Regard, ms", "Ratio", "Stock's attention", "Regard's", "Its ratio"]
-        table = Table(["Model", "Work", *columns], [], markdown=True)
-        for (name, row), *pairs in zip(rows, whole, attention, strict=True):
-            cells = (number(x, 2) for stock, ours in pairs for x in (stock, ours, stock / ours))
-            table.add([name, str(row), *cells])
+        for heading, profiled in (("Work", False), ("Its attention", True)):
+            table = Table(["Model", heading, "Stock, ms", "Regard, ms", "Ratio"], [], markdown=True)
+            for name, row in rows:
+                stock, ours = (side.submit(row.measure, profiled).result() for side in sides[name])
+                table.add([name, str(row), *(number(x, 2) for x in (stock, ours, stock / ours))])
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ Both are checked as in run.py. An adapter is timed on the rows that it takes wit
 
 import argparse
 import functools
-import importlib
+import importlib.util
 import statistics
 import sys
 
@@ -67,6 +67,8 @@ def main() -> int:
         workloads = rows.chosen(arguments)
     except (OSError, ValueError) as error:
         parser.error(str(error))
+    if "cudnn" in arguments.backends and not importlib.util.find_spec("cudnn"):
+        parser.error("cudnn is called directly through nvidia-cudnn-frontend; install that")
     if not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
 
