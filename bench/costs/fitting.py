@@ -104,12 +104,13 @@ def fit(
     model = Model(backend, samples)
     guess, *limits = np.log(np.concatenate([np.tile(TILE, (len(model.names), 1)), BACKEND]).T)
     kept = np.concatenate([*(t["costs"] for t in tiles.variants(backend)), tiles.costs(backend)])
-    moving = [name not in model.untimed and (name in only or not only) for name in model.names]
+    asked = [name for name in model.names if name in only or not only]
+    moving = [name in asked and name not in model.untimed for name in model.names]
     free = np.concatenate([np.repeat(moving, len(TILE)), [not only] * len(BACKEND)])
     if only:  # A few rows then correct a tile's present constants, if it has any.
-        own = np.all(kept[: -len(BACKEND)].reshape(-1, len(TILE)) > 0, axis=1)
-        fitted = np.concatenate([np.repeat(own, len(TILE)), [True] * len(BACKEND)])
-        guess = np.where(fitted, np.clip(_log(kept), *limits), guess)
+        fitted = [min(own) > 0 for own in model.constants(kept)[0]]
+        held = np.flatnonzero(np.repeat(fitted, len(TILE)))
+        guess[held] = np.clip(_log(kept), *limits)[held]
     guess, limits = guess[free], [limit[free] for limit in limits]
 
     def whole(logs: np.ndarray) -> np.ndarray:
@@ -139,10 +140,10 @@ def fit(
         settings = {"loss": "soft_l1", "f_scale": 0.03, "ftol": 1e-4}
         found = optimize.least_squares(errors, guess, slopes, optimize.Bounds(*limits), **settings)
         kept[free] = np.exp(found.x)
-    error = np.median(np.abs(model.errors(whole(np.log(kept[free])))))
+    error = np.median(np.abs(model.errors(_log(kept))))
     print(f"{backend}: {len(best)} timings of {len(samples)} rows, typically off by {error:.0%}")
-    for name in model.untimed:
-        if name in only or not only:
+    for name in asked:
+        if name in model.untimed:
             print(f"{backend}: no row ran on the tile {name}, so it keeps its constants")
     own, common = model.constants(kept)
     return dict(zip(model.names, own, strict=True)), common

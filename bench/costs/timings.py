@@ -112,7 +112,8 @@ def tile_names() -> list[str]:
 def contested(some: Iterable[Workload], names: Collection[str]) -> Iterator[Workload]:
     """The rows for which one of these tiles contends, on either backend."""
     for row in some:
-        listed = (candidates(backend, UnfilledCase(row), H100_CORES) for backend in BACKENDS)
+        case = UnfilledCase(row)
+        listed = (candidates(backend, case, H100_CORES) for backend in BACKENDS)
         if any(name.removesuffix("+split") in names for own in listed for name in contenders(own)):
             yield row
 
