@@ -39,7 +39,7 @@ install_package = mkdir -p build; $(PIP) install --verbose --no-build-isolation 
 	| tee build/install.log | sed -nuE 's|^ *\[([0-9]*0)/([0-9]+)\].*|  \1 of \2 steps|p' \
 	|| { cat build/install.log; exit 1; }
 
-.PHONY: demo install install-dev wheel test test-sanitized build-sanitized test-vllm lint format clean
+.PHONY: demo install install-dev wheel check-machine-code test test-sanitized build-sanitized test-vllm lint format clean
 .NOTPARALLEL:
 
 demo: install
@@ -60,9 +60,17 @@ wheel: .venv/ready
 	rm -rf build/wheel
 	$(BIN)/python -m build --outdir build/wheel -Cwheel.py-api=cp312 \
 	  -Ccmake.define.REGARD_CUDA=$(REGARD_CUDA:AUTO=ON) -Ccmake.define.REGARD_BUNDLE_OPENMP=ON
+	$(BIN)/python -m zipfile --extract build/wheel/*.whl build/wheel/files
+	$(MAKE) check-machine-code LIBRARY=build/wheel/files/regard/libregard.so
 	$(BIN)/auditwheel repair --exclude libgomp.so.1 --wheel-dir dist build/wheel/*.whl
 
 # Threads that spin while idle make the many short calls several times slower on a busy machine.
+# For a fault of ptxas, which tests/machine_code.py describes.
+LIBRARY ?= $(BUILD)/libregard.so
+check-machine-code: .venv/ready
+	$(PIP) install --quiet --upgrade --target build/sass 'nvidia-cuda-cuobjdump==13.*' 'nvidia-cuda-nvdisasm==13.*'
+	PATH=$(CURDIR)/build/sass/nvidia/cu13/bin:$$PATH $(BIN)/python tests/machine_code.py $(LIBRARY)
+
 test: export OMP_WAIT_POLICY ?= passive
 test: install-dev
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error

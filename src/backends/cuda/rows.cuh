@@ -40,8 +40,8 @@ __device__ void copy_rows(std::byte* to, const std::byte* own, int channels) {
       const int offset = kChunkBytes * chunk;
       const SharedAddress place = shared_address(to) + row * kPitch + offset;
       if constexpr (kPartial) {
-        copy_async_part(place, address + offset,
-                        address == nullptr ? 0 : min(max(channels - offset, 0), kChunkBytes));
+        const int real = address == nullptr ? 0 : channels;
+        copy_async_part(place, address + offset, min(max(real - offset, 0), kChunkBytes));
       } else {
         copy_async(place, address + offset,
                    address != nullptr && chunk * (kChunkBytes / kElementBytes) < channels);
