@@ -32,10 +32,19 @@ __device__ void stage_chunk(const StagingJob& job, int sequence, Span keys, KeyR
       job.pages.row(place, array, job.pages.base(array, sequence, keys.start, 0));
   const bool real = from != nullptr && channel < (value ? job.value_size : job.head_size);
   const auto copy = [&]<class Chunk>(auto convert) {
-#pragma unroll 4
-    for (int head = 0; head < job.kv_heads; ++head) {
-      const auto* chunks = reinterpret_cast<const Chunk*>(from + head * array.strides[2]);
-      to[head * job.chunks.value] = convert(real ? __ldcs(chunks + channel / 8) : Chunk{});
+    constexpr int kAtOnce = 4;  // The compiler would not move a load past a store.
+#pragma unroll 1
+    for (int first = 0; first < job.kv_heads; first += kAtOnce) {
+      Chunk loaded[kAtOnce] = {};
+#pragma unroll
+      for (int n = 0; n < kAtOnce; ++n) {
+        const auto* chunks = reinterpret_cast<const Chunk*>(from + (first + n) * array.strides[2]);
+        if (real && first + n < job.kv_heads) loaded[n] = __ldcs(chunks + channel / 8);
+      }
+#pragma unroll
+      for (int n = 0; n < kAtOnce; ++n) {
+        if (first + n < job.kv_heads) to[(first + n) * job.chunks.value] = convert(loaded[n]);
+      }
     }
   };
   if (!is_fp8(array.dtype)) return copy.template operator()<uint4>([](uint4 same) { return same; });
@@ -43,13 +52,15 @@ __device__ void stage_chunk(const StagingJob& job, int sequence, Span keys, KeyR
   copy.template operator()<uint2>([format](uint2 bytes) { return widen<Element>(bytes, format); });
 }
 
-/// Every warp walks the whole batch, and gives its wide sequences room in their order.
+/// Every warp walks the whole batch, and gives its wide sequences room in their order. The threads
+/// take turns over all of that room, so that short sequences are copied side by side.
 template <class Element>
 __global__ void staging_kernel(const __grid_constant__ StagingJob job) {
   admit_later_grids();
   wait_for_earlier_grids();
   const Staging& staging = job.staging;
   const int thread = static_cast<int>(blockIdx.x * blockDim.x + threadIdx.x);
+  int index = thread;
   int used = 0;
   for (int first = 0; first < job.batch.size; first += kWarpSize) {
     const int own = min(first + lane_index(), job.batch.size - 1);
@@ -66,11 +77,11 @@ __global__ void staging_kernel(const __grid_constant__ StagingJob job) {
       const int count = max(seen.end - begin, 0);
       if (count > staging.tokens - used) continue;
       if (lane == lane_index()) origin = used - begin;
-      for (int index = thread; index < count * job.chunks.value; index += gridDim.x * blockDim.x) {
+      for (; index < (used + count) * job.chunks.value; index += gridDim.x * blockDim.x) {
         const int token = job.chunks.divide(index);
         const int chunk = index - token * job.chunks.value;
-        auto* row = reinterpret_cast<uint4*>(staging.row(used + token, 0));
-        stage_chunk<Element>(job, first + lane, keys, seen, begin + token, chunk, row + chunk);
+        stage_chunk<Element>(job, first + lane, keys, seen, begin + token - used, chunk,
+                             reinterpret_cast<uint4*>(staging.row(token, 0)) + chunk);
       }
       used += count;
     }
