@@ -31,18 +31,22 @@ __device__ __forceinline__ void run_packed_loop(const Params& params, PackedStor
     // In decoding most warps have no rows, and only take part in the products.
     const int rows = warp_uniform(work.rows) - own.first_row();
     KeyTile tile = own.first_tile(work);
+    const auto pass = [&] { tile = own.turn_to(work, own.tile_after(work, tile)); };
     own.softmax.reset();
     int running = false;  // The output product of the tile before. ptxas would spill a bool.
 #pragma unroll 1
     for (int left = key_tiles;;) {
-      if (rows > 0) tile = own.apply(rules, work, tile);
+      if (rows > 0) {
+        own.apply(rules, tile);
+        pass();
+      }
       own.finish_output(running);
       if (rows > 0) {
         own.softmax.next_tile(own.scores, rules.scale_log2(), own.weights, own.output,
                               !own.softmax.settled() || rules.rising(), own.has_output);
       }
 #pragma unroll 1
-      for (;; tile = own.pass(work, tile)) {
+      for (;; pass()) {
         if (--left == 0) return;
         own.next_scores();
         running = left == 1 || !own.softmax.settled() || !rules.leaves(tile);

@@ -51,15 +51,18 @@ __device__ void run_plain_loop(const Params& params, PlainStorage<kShape>& share
     const bool idle = kShape.masks && warp_uniform(work.rows) <= own.first_row();
     KeyTile tile = own.first_tile(work);
     if (!idle) {
-      tile = own.apply(rules, work, tile);
+      own.apply(rules, tile);
+      tile = own.turn_to(work, own.tile_after(work, tile));
       own.softmax.first_tile(own.scores, rules.scale_log2(), own.weights);
     }
 #pragma unroll 1
     for (int left = key_tiles - 1; left > 0; --left) {
-      own.next_scores_and_output();
+      KeyTile next{};
+      own.next_scores_and_output([&] { next = own.tile_after(work, tile); });
       if (left == 1) own.release_queries();
       if (idle) continue;
-      tile = own.apply(rules, work, tile);
+      own.apply(rules, tile);
+      tile = own.turn_to(work, next);
       own.softmax.next_tile(own.scores, rules.scale_log2(), own.weights, own.output,
                             kShape.masks && !own.softmax.settled());
     }

@@ -66,23 +66,24 @@ class Warpgroup {
     return seen_tile<kTileOf<kShape>>(params_, work, warp_uniform(work.first_key));
   }
 
-  /// Applies the rules to the `scores` of `tile`, and returns the tile after it.
-  __device__ KeyTile apply(const ScoreRules<kTileOf<kShape>>& rules, const Work& work,
-                           KeyTile tile) {
+  __device__ KeyTile tile_after(const Work& work, KeyTile tile) const {
+    return seen_tile<kTileOf<kShape>>(params_, work, tile.first_key + kShape.keys);
+  }
+
+  /// To the `scores` of `tile`.
+  __device__ void apply(const ScoreRules<kTileOf<kShape>>& rules, KeyTile tile) {
     if (tile.has(kMasked)) {
       copy_async_wait_all();
       __syncwarp();
     }
     rules.apply(scores, first_row(), tile, mask());
-    return pass(work, tile);
   }
 
-  /// Returns the tile after one that needs no more rules, and starts fetching its mask.
-  __device__ KeyTile pass(const Work& work, KeyTile tile) {
-    tile = seen_tile<kTileOf<kShape>>(params_, work, tile.first_key + kShape.keys);
-    if (kShape.masks && tile.first_key < warp_uniform(work.run.end))
-      mask().fetch(params_, work, first_row(), tile);
-    return tile;
+  /// Once the tile before `next` needs no more rules, starts fetching its mask, and returns it.
+  __device__ KeyTile turn_to(const Work& work, KeyTile next) {
+    if (kShape.masks && next.has(kMasked) && next.first_key < warp_uniform(work.run.end))
+      mask().fetch(params_, work, first_row(), next);
+    return next;
   }
 
   /// `attend(work, key_tiles)` goes from the scores of an item's first key tile to the weights of
@@ -146,10 +147,13 @@ class Warpgroup {
     if (running) shared_.release(params_, shared_.value_pipe, step_ - 1);
   }
 
-  /// Both of those.
-  __device__ void next_scores_and_output() {
+  /// Both of those. `meanwhile` costs nothing, since the warps only wait for their products.
+  template <class Meanwhile>
+  __device__ void next_scores_and_output(Meanwhile meanwhile) {
     ++step_;
-    multiply<true, true>();
+    take_turn<true, true>(meanwhile);
+    finish_output();
+    take_scores();
     has_output = true;
   }
 
@@ -207,8 +211,8 @@ class Warpgroup {
   }
 
   /// Returns once the scores are ready.
-  template <bool kScores, bool kOutput>
-  __device__ void take_turn() {
+  template <bool kScores, bool kOutput, class... Meanwhile>
+  __device__ void take_turn(Meanwhile... meanwhile) {
     if constexpr (kOutput) help_to_widen(step_ - 1);
     if constexpr (kScores) shared_.wait_for_keys(params_, step_);
     if constexpr (kOutput) shared_.wait_for_values(params_, step_ - 1);
@@ -224,6 +228,7 @@ class Warpgroup {
           has_output);
     }
     turns_.pass();
+    (meanwhile(), ...);
     if constexpr (kScores) {
       wgmma_wait<kOutput ? 1 : 0>();
       shared_.release(params_, shared_.key_pipe, step_);
