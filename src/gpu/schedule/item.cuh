@@ -38,7 +38,7 @@ struct Item {
     const std::uint32_t tiles = spans.tiles(job);
     std::uint32_t nth = index / tiles;
     std::uint32_t place = index % tiles;
-    if (kTile.packed && kTile.rows > kThinRows && job.visibility.band.right == 0 &&
+    if (kTile.rows > kThinRows && job.visibility.band.right == 0 &&
         spans.keys.length / 2 <= spans.queries.length) {
       const std::uint32_t abreast = min(ceil_div(2 * Team<kTile>(job).count(), tiles), job.parts);
       const std::uint32_t first = job.parts * stretch.splits - abreast;
