@@ -36,6 +36,7 @@ __device__ void attend(const Job& job, SharedStorage<Cores>& shared, int warp) {
       visit(strip, first_row + strip * kFragmentRows);
   };
   Cores cores(job, work, shared.tiles, warp);
+  if (warp == 0) shared.source.look_ahead(job);
   const ScoreRules<Cores::kTile, kShape.warp_rows()> rules(job, work, first_row);
   const bool has_rows = first_row < warp_uniform(work.rows);
   const auto fetch_masks = [&](KeyTile tile) {

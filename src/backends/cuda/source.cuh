@@ -27,7 +27,7 @@ struct PlacedWork : Work {
   }
 };
 
-/// `start` and `advance` are called by the block's first warp.
+/// All but `work` is called by the block's first warp.
 template <Tile kTile>
 class WorkSource {
  public:
@@ -39,6 +39,39 @@ class WorkSource {
   }
 
   __device__ void advance(const Job& job, bool first) {
+    if (!kLooksAhead || first || !brief()) find(job, first);
+    if constexpr (kLooksAhead) {
+      __syncwarp();
+      const auto words = [](PlacedWork& work) { return reinterpret_cast<std::uint32_t*>(&work); };
+      static_assert(sizeof(PlacedWork) <= 4 * kWarpSize);
+      if (const int lane = lane_index_here(); 4 * lane < sizeof(PlacedWork))
+        words(works_[0])[lane] = words(found())[lane];
+    }
+  }
+
+  /// While an item's first loads are under way. After a long one, the ticket should go to a block
+  /// that is free.
+  __device__ void look_ahead(const Job& job) {
+    if (kLooksAhead && brief()) find(job, false);
+  }
+
+  __device__ const PlacedWork& work() const { return works_[0]; }
+
+ private:
+  using Planner = BatchPlanner<kTile>;
+
+  /// Other tiles lack the registers.
+  static constexpr bool kLooksAhead =
+      !kTile.scheduled && (kTile.blocks_per_sm < 4 || kTile.head_size <= 64);
+
+  __device__ bool brief() const {
+    constexpr int kMostKeys = 256;
+    return warp_uniform(work().key_tiles) <= kMostKeys / kTile.keys;
+  }
+
+  __device__ PlacedWork& found() { return works_[kLooksAhead]; }
+
+  __device__ void find(const Job& job, bool first) {
     TicketQueue tickets(job.counter, ticket_, job.blocks);
     if (!first) tickets.draw();
     Planner planner{common_, own_[lane_index_here()]};
@@ -48,20 +81,16 @@ class WorkSource {
     keep(planner, ticket);
     if (!item) tickets.leave(job.blocks);
     if (lane_index_here() == 0) {
-      work_.key_tiles = 0;
+      found().key_tiles = 0;
       if (item) place(job, item.work(job));
     }
-    if (item) skip_hidden_tiles<kTile>(job, work_);
+    if (item) skip_hidden_tiles<kTile>(job, found());
   }
 
-  __device__ const PlacedWork& work() const { return work_; }
-
- private:
-  using Planner = BatchPlanner<kTile>;
-
   __device__ void place(const Job& job, const Work& work) {
-    work_ = {work, work.key_list<kTile>(job), job.pages.table.at(work.sequence),
-             work.base(job, job.k), work.base(job, job.v) + work.first_channel * job.v.strides[3]};
+    found() = {work, work.key_list<kTile>(job), job.pages.table.at(work.sequence),
+               work.base(job, job.k),
+               work.base(job, job.v) + work.first_channel * job.v.strides[3]};
   }
 
   __device__ void keep(const Planner& planner, std::uint32_t ticket) {
@@ -74,7 +103,7 @@ class WorkSource {
   typename Planner::Own own_[kWarpSize];
   typename Planner::Common common_;
   std::uint32_t ticket_;
-  PlacedWork work_;
+  PlacedWork works_[1 + kLooksAhead];
 };
 
 }  // namespace regard::cuda
