@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Fits the constants by which `hopper` and `cuda` choose a tile and whether to split keys.
 
-    fit_costs.py time TIMES.json      times every candidate on random rows; needs the GPU
+    fit_costs.py time TIMES.json      times the candidates on random rows; needs the GPU
     fit_costs.py fit TIMES.json...    rewrites each backend's costs.hpp; needs SciPy
     fit_costs.py judge TIMES.json...  says how far this build's choices are from the best
 
@@ -41,10 +41,11 @@ def main() -> None:
     try:
         if arguments.command == "time":
             some = rows.named(*arguments.only) if arguments.only else timings.drawn(arguments.seed)
+            some = timings.for_seconds(some, arguments.seconds)
             if arguments.tiles:
                 some = timings.contested(some, arguments.tiles)
             with arguments.file.open("w", encoding="utf-8") as file:
-                for record in timings.measure(some, arguments.seconds):
+                for record in timings.measure(some):
                     print(json.dumps(record), file=file, flush=True)
             return
         from costs import fitting  # The GPU's machine may lack SciPy.

@@ -26,6 +26,7 @@ target_sources(regard PRIVATE
   core/write_kv.cpp
   gpu/host/chooser.cpp
   gpu/host/cost.cpp
+  gpu/host/guess.cpp
   platform/cpu/append.cpp
   platform/cpu/merge.cpp
   platform/cpu/platform.cpp

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from scipy import optimize, sparse
 
-from costs.timings import candidates, contenders
+from costs.timings import Cutting, candidates, contenders, is_fitted, parse, tile_of
 from harness.case import UnfilledCase
 from regard._core import tiles
 from regard._workloads import Workload
@@ -26,11 +26,11 @@ TILE = np.array([
 ])  # fmt: skip
 BACKEND = np.array([
     (0.3, 0.01, 1), (1000, 10, 2e4), (3000, 10, 2e4), (1000, 10, 2e4),
-    (10, 0.01, 500), (0.1, 0.001, 1),
+    (0.5, 0.01, 50), (0.1, 0.001, 1), (3000, 10, 2e4),
 ])  # fmt: skip
 NEARNESS = 4  # A candidate counts by its speed, beside the best one's, to this power.
 COMMON_WEIGHT = 0.2  # An error that all of a row's candidates share changes no choice.
-GUESS_WEIGHT = 0.01  # Holds a constant that no timing bears on.
+GUESS_WEIGHT = 0.12  # Holds a constant near its present value, unless timings bear on it.
 
 
 @dataclasses.dataclass
@@ -41,7 +41,11 @@ class Sample:
     group: str
     known: Any  # The candidates, with the real lengths.
     guessed: Any  # The same, with the lengths that a plan guesses.
-    microseconds: dict[str, float]
+    microseconds: dict[str, float]  # By the labels of timings.py.
+
+    def point(self, label: str) -> tuple[int, Cutting | None]:
+        name, cutting = parse(label)
+        return self.known.names.index(name), cutting
 
 
 def load(files: Sequence[Path]) -> dict[str, list[Sample]]:
@@ -51,8 +55,11 @@ def load(files: Sequence[Path]) -> dict[str, list[Sample]]:
             row = Workload(**record["row"])
             asked = record["backend"], UnfilledCase(row), record["multiprocessors"]
             known, guessed = candidates(*asked), candidates(*asked, known=False)
-            timed = record["microseconds"]  # A tile may be newer than the file.
-            times = {name: timed[name] for name in contenders(known) if name in timed}
+            names = contenders(known)  # Tiles may have come or gone since the file was written.
+            timed = record["microseconds"].items()
+            times = {label: time for label, time in timed if parse(label)[0] in names}
+            if not times:
+                continue
             samples[record["backend"]].append(Sample(row.name, row.group, known, guessed, times))
     return samples
 
@@ -63,8 +70,8 @@ class Model:
     def __init__(self, backend: str, samples: list[Sample]) -> None:
         self.names = [tile["name"] for tile in tiles.variants(backend)]
         timed = [(n, name) for n, sample in enumerate(samples) for name in sample.microseconds]
-        self._points = [(samples[n].known, samples[n].known.names.index(name)) for n, name in timed]
-        self._tile = np.array([self.names.index(name.removesuffix("+split")) for _, name in timed])
+        self._points = [(samples[n].known, *samples[n].point(label)) for n, label in timed]
+        self._tile = np.array([self.names.index(tile_of(label)) for _, label in timed])
         self.untimed = [name for n, name in enumerate(self.names) if n not in self._tile]
         self.row = np.array([n for n, _ in timed])
         self.measured = np.array([1e3 * samples[n].microseconds[name] for n, name in timed])
@@ -78,12 +85,13 @@ class Model:
         own, common = self.constants(np.exp(logs))
         pairs = zip(self._points, self._tile, strict=True)
         return np.log(
-            [known.estimate(n, own[t], common) for (known, n), t in pairs] / self.measured
+            [known.estimate(n, own[t], common, cutting) for (known, n, cutting), t in pairs]
+            / self.measured
         )
 
     def slopes(self, logs: np.ndarray) -> np.ndarray:
         """A timing depends on one tile, so a constant is varied for all tiles at once."""
-        step, here = 1e-4, self.errors(logs)
+        step, here = 1e-3, self.errors(logs)
         slopes = np.zeros((len(here), len(logs)))
         columns = [self._tile * len(TILE) + n for n in range(len(TILE))]
         columns += [np.full_like(self._tile, len(logs) - 1 - n) for n in range(len(BACKEND))]
@@ -107,10 +115,10 @@ def fit(
     asked = [name for name in model.names if name in only or not only]
     moving = [name in asked and name not in model.untimed for name in model.names]
     free = np.concatenate([np.repeat(moving, len(TILE)), [not only] * len(BACKEND)])
-    if only:  # A few rows then correct a tile's present constants, if it has any.
-        fitted = [min(own) > 0 for own in model.constants(kept)[0]]
-        held = np.flatnonzero(np.repeat(fitted, len(TILE)))
-        guess[held] = np.clip(_log(kept), *limits)[held]
+    # The timings correct a tile's present constants, if it has any.
+    fitted = [is_fitted(own) for own in model.constants(kept)[0]]
+    held = np.concatenate([np.repeat(fitted, len(TILE)), [True] * len(BACKEND)])
+    guess[held] = np.clip(_log(kept), *limits)[held]
     guess, limits = guess[free], [limit[free] for limit in limits]
 
     def whole(logs: np.ndarray) -> np.ndarray:
@@ -167,15 +175,34 @@ def write_header(backend: str, own: dict[str, list[float]], common: list[float])
     (SOURCE / backend / "costs.hpp").write_text("\n".join(lines), encoding="utf-8")
 
 
+def _time_as_prepared(backend: str, sample: Sample, name: str) -> float:
+    """In that one of the candidate's timed cuttings which `prepare` would prefer."""
+    own = next(tile["costs"] for tile in tiles.variants(backend) if tile["name"] == tile_of(name))
+
+    def estimate(label: str) -> float:
+        index, cutting = sample.point(label)
+        return float(sample.known.estimate(index, own, tiles.costs(backend), cutting))
+
+    for timed in (name, f"{name}+split"):
+        if labels := [label for label in sample.microseconds if parse(label)[0] == timed]:
+            return sample.microseconds[min(labels, key=estimate)]
+    return math.inf
+
+
 def judge(backend: str, samples: list[Sample]) -> None:
     """Prints how much longer the chosen candidate took than the best: by group, and at worst."""
-    losses = collections.defaultdict(list)
+    losses, untimed = collections.defaultdict(list), 0
     for sample in samples:
         times, chosen = sample.microseconds, sample.guessed.chosen
         best = min(times, key=times.__getitem__)
-        loss = times.get(chosen, math.inf) / times[best]
+        loss = _time_as_prepared(backend, sample, chosen) / times[best]
+        if loss == math.inf:
+            untimed += 1
+            continue
         for group in (sample.group, "all"):
             losses[group].append((loss, f"{sample.name} took {chosen}, not {best}"))
     for group, listed in sorted(losses.items()):
         mean, (worst, which) = statistics.geometric_mean(loss for loss, _ in listed), max(listed)
         print(f"{backend} {group}: {len(listed)} rows, {mean - 1:.1%}; {worst - 1:.0%} as {which}")
+    if untimed:
+        print(f"{backend}: on {untimed} more rows it now chooses a candidate that was not timed")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import random
 import time
 from collections.abc import Collection, Iterable, Iterator
@@ -14,9 +15,13 @@ from harness.case import Case, UnfilledCase
 from regard._core import tiles
 from regard._workloads import ENGINE_CONTEXT, Workload
 
+Cutting = tuple[int, bool]  # The key tiles in a run, and whether rows are cut into strips.
+
 BACKENDS = ("hopper", "cuda")
 H100_CORES = 132
 EFFORT = timing.Effort(copies=1, calls=4, graph_microseconds=1_500, warm_ups=1, samples=3)
+FAR_BEHIND = 1.7
+OTHER_CUTTINGS = 1  # Beside a candidate's best two.
 MOST_OPERATIONS = 6e11  # In a row, since its worst candidates take many times as long as its best.
 LARGE_SHARE = 0.1  # Of the rows, which may have eight times that.
 MOST_LARGE_ELEMENTS = 1e8  # In its keys, were there one for each head.
@@ -73,6 +78,8 @@ def _changes(row: Workload, dice: random.Random) -> dict[str, Any]:
     if row.group == "prefill" and not row.fp8 and dice.random() < 0.5:
         size, value_size = dice.choice(UNPAGED_SIZES)
         return {"block_size": None, "head_size": size, "value_size": value_size}
+    if row.group == "latent" and dice.random() < 0.15:
+        return {"fp8": True}
     if row.group in ("decode", "latent") and dice.random() < 0.3:
         return {"context": 0}  # A bound that the lengths reach.
     if row.group in ("decode", "latent", "mixed") and dice.random() < 0.4:
@@ -96,13 +103,55 @@ def contenders(listed: Any) -> list[str]:
     return [name for index, name in enumerate(listed.names) if listed.contends(index)]
 
 
-def _microseconds(backend: str, case: Case, name: str) -> float:
-    tiles.force(name)
-    try:
-        call = own.regard_call(case, backend)
-    finally:
-        tiles.force("")
-    return timing.microseconds([call], EFFORT)
+def label(name: str, cutting: Cutting | None) -> str:
+    """As in `direct-128-64x64+split@12`, and `@12s` for strips."""
+    return name if cutting is None else f"{name}@{cutting[0]}{'s' * cutting[1]}"
+
+
+def parse(labelled: str) -> tuple[str, Cutting | None]:
+    name, _, run = labelled.partition("@")
+    return name, (int(run.removesuffix("s")), run.endswith("s")) if run else None
+
+
+def tile_of(labelled: str) -> str:
+    return parse(labelled)[0].removesuffix("+split")
+
+
+def worth_timing(backend: str, listed: Any, dice: random.Random) -> list[str]:
+    """The contenders that are not far behind by today's costs, each in a few of its cuttings."""
+    costs = {tile["name"]: tile["costs"] for tile in tiles.variants(backend)}
+    ranked = {}
+    for name in contenders(listed):
+        index, own = listed.names.index(name), costs[tile_of(name)]
+        ranked[name] = sorted(
+            (estimate, cutting)
+            for cutting in listed.cuttings(index) or [None]
+            if (estimate := listed.estimate(index, own, tiles.costs(backend), cutting)) < math.inf
+        )
+    best = min(ways[0][0] for ways in ranked.values())
+    labels = []
+    for name, ways in ranked.items():
+        if ways[0][0] < FAR_BEHIND * best or not is_fitted(costs[tile_of(name)]):
+            near = [cutting for estimate, cutting in ways if estimate < FAR_BEHIND * ways[0][0]]
+            some = near[:2] + dice.sample(near[2:], min(len(near[2:]), OTHER_CUTTINGS))
+            labels += [label(name, cutting) for cutting in some]
+    return labels
+
+
+def is_fitted(costs: Iterable[float]) -> bool:
+    return min(costs) > 0
+
+
+def _timed(backend: str, case: Case, labels: Iterable[str]) -> Iterator[tuple[str, float]]:
+    for labelled in labels:
+        tiles.force(*parse(labelled))
+        try:
+            call = own.regard_call(case, backend)
+        finally:
+            tiles.force("")
+        # A prepared decoding step may split its keys whatever its candidate.
+        if "+split" in labelled or "split as needed" not in call.plan:
+            yield labelled, timing.microseconds([call], EFFORT)
 
 
 def tile_names() -> list[str]:
@@ -114,27 +163,32 @@ def contested(some: Iterable[Workload], names: Collection[str]) -> Iterator[Work
     for row in some:
         case = UnfilledCase(row)
         listed = (candidates(backend, case, H100_CORES) for backend in BACKENDS)
-        if any(name.removesuffix("+split") in names for own in listed for name in contenders(own)):
+        if any(tile_of(name) in names for own in listed for name in contenders(own)):
             yield row
 
 
-def measure(some: Iterable[Workload], seconds: float) -> Iterator[dict[str, Any]]:
-    """A record for each row and backend, until the time is up."""
+def for_seconds(some: Iterable[Workload], seconds: float) -> Iterator[Workload]:
+    end = time.monotonic() + seconds
+    return itertools.takewhile(lambda _: time.monotonic() < end, some)
+
+
+def measure(some: Iterable[Workload]) -> Iterator[dict[str, Any]]:
+    """A record for each row and backend."""
     if not torch.cuda.is_available():
         raise ValueError("PyTorch finds no GPU")
     multiprocessors = torch.cuda.get_device_properties().multi_processor_count
-    end = time.monotonic() + seconds
-    for row in itertools.takewhile(lambda _: time.monotonic() < end, some):
+    dice = random.Random(0)
+    for row in some:
         case = Case(row)
         for backend in BACKENDS:
             try:
                 own.regard_call(case, backend)
             except own.Refused:
                 continue
-            names = contenders(candidates(backend, case, multiprocessors))
+            labels = worth_timing(backend, candidates(backend, case, multiprocessors), dice)
             yield {
                 "backend": backend,
                 "multiprocessors": multiprocessors,
                 "row": dataclasses.asdict(row),
-                "microseconds": {name: _microseconds(backend, case, name) for name in names},
+                "microseconds": dict(_timed(backend, case, labels)),
             }

@@ -1,5 +1,7 @@
 // The GPU backends' tiles and costs, for the tests and for bench/fit_costs.py. None of it is API.
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -17,6 +19,14 @@ namespace {
 
 template <class Costs>
 using Numbers = std::array<double, sizeof(Costs) / sizeof(double)>;
+
+using RunAndStrips = std::pair<int, bool>;
+
+std::optional<gpu::Cutting> cutting_of(const std::optional<RunAndStrips>& given) {
+  if (!given) return std::nullopt;
+  if (given->first < 1) fail("a run has at least one key tile");
+  return gpu::Cutting{given->first, given->second};
+}
 
 const gpu::Menu& menu_of(const std::string& backend) {
   if (backend != "hopper" && backend != "cuda") fail("backend '", backend, "' has no tiles");
@@ -60,9 +70,19 @@ struct Candidates {
     return all;
   }
 
+  std::vector<RunAndStrips> cuttings(std::size_t index) const {
+    std::vector<RunAndStrips> all;
+    for (const auto [run, strips] :
+         gpu::list_cuttings(request, guesses[0], listed.at(index), device.cores))
+      all.emplace_back(run, strips);
+    return all;
+  }
+
   double estimate(std::size_t index, const Numbers<gpu::TileCosts>& tile,
-                  const Numbers<gpu::BackendCosts>& backend) const {
+                  const Numbers<gpu::BackendCosts>& backend,
+                  const std::optional<RunAndStrips>& cutting) const {
     gpu::Candidate candidate = listed.at(index);
+    candidate.cutting = cutting_of(cutting);
     gpu::Variant variant = *candidate.variant;
     variant.costs = std::bit_cast<gpu::TileCosts>(tile);
     candidate.variant = &variant;
@@ -85,7 +105,12 @@ void bind_tiles(nb::module_& module) {
   tiles.def("costs", [](const std::string& backend) {
     return std::bit_cast<Numbers<gpu::BackendCosts>>(menu_of(backend).costs);
   });
-  tiles.def("force", gpu::force_candidate);
+  tiles.def(
+      "force",
+      [](std::string name, const std::optional<RunAndStrips>& cutting) {
+        gpu::force_candidate(std::move(name), cutting_of(cutting));
+      },
+      nb::arg("name"), nb::arg("cutting") = nb::none());
   nb::class_<Candidates>(tiles, "Candidates")
       .def(nb::init<const std::string&, nb::handle, nb::handle, nb::handle, const nb::dict&,
                     const std::vector<std::array<double, 3>>&, int>())
@@ -97,9 +122,11 @@ void bind_tiles(nb::module_& module) {
       .def("contends",
            [](const Candidates& self, std::size_t index) {
              return gpu::contends(self.listed.at(index), self.listed, self.request,
-                                  gpu::guess_lengths(self.request)[0]);
+                                  gpu::guess_lengths(self.request)[0], self.device.cores);
            })
-      .def("estimate", &Candidates::estimate);
+      .def("cuttings", &Candidates::cuttings)
+      .def("estimate", &Candidates::estimate, nb::arg("index"), nb::arg("tile"), nb::arg("backend"),
+           nb::arg("cutting") = nb::none());
 }
 
 }  // namespace regard::python

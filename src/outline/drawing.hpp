@@ -4,13 +4,8 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "core/anywhere.hpp"
 #include "outline/outline.hpp"
-
-#ifdef __CUDACC__
-#define REGARD_ANYWHERE __host__ __device__
-#else
-#define REGARD_ANYWHERE
-#endif
 
 namespace regard::outline {
 

@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <string>
 
@@ -46,7 +47,7 @@ class Chooser : public testing::TestWithParam<const gpu::Menu*> {
   static gpu::Tile tile(const Request& request) { return choose(request).variant->tile; }
 
   static std::int64_t partial_rows(const Request& request) {
-    const auto [variant, slow_loads, split] = choose(request);
+    const auto [variant, slow_loads, split, cutting] = choose(request);
     const gpu::Tile& tile = variant->tile;
     return gpu::partial_rows(request, tile, split ? gpu::most_splits(request, tile) : 1,
                              kMultiprocessors * tile.blocks_per_sm);
@@ -146,8 +147,9 @@ TEST_P(Chooser, NoLoneBlockIsTakenToOutrunItsLoads) {
     const Request step = paged(shape, {}, size == 576 ? 512 : 0);
     const gpu::Candidate chosen = choose(step);
     const double bytes = 2.0 * (size == 576 ? size : 2 * size) * chosen.variant->tile.keys;
-    const gpu::Paces paces = gpu::paces_of(step.config, chosen, menu().costs, 1, kMultiprocessors);
-    EXPECT_LT(bytes / paces.alone, kMostBytesInANanosecond) << chosen.name();
+    const gpu::Paces paces = gpu::paces_of(step.config, chosen, menu().costs, kMultiprocessors);
+    const float step_time = paces.step(gpu::busy_share(chosen.variant->tile, 8), 8, 8);
+    EXPECT_LT(bytes / (paces.alone * step_time), kMostBytesInANanosecond) << chosen.name();
   }
 }
 
@@ -219,13 +221,38 @@ TEST(HopperMenu, ANarrowWindowCountsAsShort) {
   EXPECT_EQ(hopper_tile(dense({.batch = 8, .queries = 6000}, narrow)).rows, 64);
 }
 
-TEST(HopperMenu, SmallKvHeadsDecodeTwoAtATime) {
+/// A plan cannot know that they are long, and the direct tile starts sooner.
+TEST(HopperMenu, SmallKvHeadsAreFastestTwoAtATimeOnLongKeys) {
   const auto together = [](std::int64_t heads, std::int64_t kv_heads) {
-    return hopper_tile(paged({.batch = 64, .keys = 32768, .heads = heads, .kv_heads = kv_heads}))
-        .kv_heads;
+    const Request step = paged({.batch = 64, .keys = 4096, .heads = heads, .kv_heads = kv_heads});
+    const std::array known{gpu::Guess{{64, 1, 4096}}};
+    const auto time = [&](const gpu::Candidate& candidate) {
+      return gpu::estimate(step, known, candidate, hopper::menu().costs, kMultiprocessors);
+    };
+    return std::ranges::min(gpu::list_candidates(hopper::menu(), step, h100()), {}, time)
+        .variant->tile.kv_heads;
   };
   EXPECT_EQ(together(32, 8), 2);
   EXPECT_EQ(together(12, 3), 1);
+}
+
+TEST(HopperMenu, ABlockHasItsSmAloneOnlyInAStepOfFewItems) {
+  const auto blocks = [](std::int64_t batch) {
+    return hopper_tile(
+               paged({.batch = batch, .keys = 32768, .size = 128, .heads = 32, .kv_heads = 8}))
+        .blocks_per_sm;
+  };
+  EXPECT_EQ(blocks(1), 1);
+  EXPECT_EQ(blocks(9), 2);
+}
+
+TEST(HopperMenu, AWideHeadDecodesFromFp8OnADirectTile) {
+  const TensorView keys = unread(DType::float8_e4m3, {4000, 16, 2, 512});
+  const Options options{.seq_lens = unread(DType::int32, {8}),
+                        .block_table = unread(DType::int32, {8, 2048})};
+  const Request step =
+      make_request({unread(DType::bfloat16, {8, 1, 16, 512}), keys, keys}, options);
+  EXPECT_EQ(gpu::choose(hopper::menu(), step, h100()).name(), "fp8-direct-512-16x64+split");
 }
 
 TEST(HopperMenu, ALatentStepOfOneStripKeepsRoomForSharers) {

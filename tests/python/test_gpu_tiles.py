@@ -22,6 +22,7 @@ import regard
 from regard._core import tiles
 
 MULTIPROCESSORS = 132
+WHOLE = 1 << 30  # Key tiles in a run.
 
 # Several tiles of rows and of keys, with short last ones, and too few to fill a GPU unsplit.
 Q_LENS, K_LENS = [333, 1, 0, 70, 3], [1100, 4099, 5, 70, 2300]
@@ -83,8 +84,8 @@ def way(request):
 
 
 @contextlib.contextmanager
-def forced(name):
-    tiles.force(name)
+def forced(name, cutting=None):
+    tiles.force(name, cutting)
     try:
         yield
     finally:
@@ -191,11 +192,32 @@ def test_each_kind_of_schedule(way, backend, q_lens, k_lens):
         backend.check_prepared(problem)
 
 
-@pytest.mark.parametrize("extra", ["plain", "window", "e4m3"])
+def cuts_ahead(way):
+    return way.name.endswith("+split") and not way.name.startswith("lean")
+
+
+@pytest.mark.parametrize("strips", [False, True], ids=["tiles", "strips"])
+@pytest.mark.parametrize("run", [1, 6, 20, WHOLE])
+@pytest.mark.parametrize(
+    "way", list(filter(cuts_ahead, WAYS)), ids=lambda way: f"{way.backend}-{way.name}"
+)
+def test_each_cutting_of_a_prepared_step(way, backend, run, strips):
+    """The shortest runs leave some plans no room, and those keep their keys whole."""
+    if strips and "direct" not in way.name:
+        pytest.skip("this tile has no strips")
+    problem = way.problem(way.sequences("cuda", [21, 1, 0, 70, 9], [1100, 4099, 5, 70, 700]))
+    with forced(way.name, (run, strips)):
+        backend.check_prepared(problem)
+
+
+@pytest.mark.parametrize("extra", ["plain", "window", "e4m3", "strips"])
 def test_shared_blocks_are_read_through_one_row_of_the_table(way, backend, extra):
     """So once the plan is prepared, the others' entries for them may lead to NaN."""
     if way.name.startswith(("plain", "lean", "masked")):
         pytest.skip("this tile shares no keys")
+    if extra == "strips":
+        tiles.force(way.name, (6, True))
+        extra = "plain"
     system = ("system", 1536)
     branches = [Branch((system, (n % 2, 768)), 5 + 7 * n, 1 + n // 10) for n in range(20)]
     branches += [Branch((("other", 1280),), 90), Branch(own=300)] * 2

@@ -65,16 +65,18 @@ inline constexpr std::array kShapes{
     // Long prefill.
     TileShape{32, 32, 4, 2, 64, 3, Kind::lean},
     TileShape{64, 64, 4, 2, 32, 3, Kind::lean},
-    TileShape{64, 64, 4, 2, 64, 2, Kind::lean},
+    TileShape{64, 64, 4, 2, 96, 2, Kind::lean},
     TileShape{80, 80, 4, 2, 64, 2, Kind::lean},
     TileShape{96, 96, 4, 2, 64, 2, Kind::lean},
-    TileShape{128, 128, 4, 2, 32, 2, Kind::lean},
+    TileShape{128, 128, 4, 2, 48, 2, Kind::lean},
     TileShape{160, 160, 4, 1, 64, 2, Kind::lean},
     TileShape{192, 128, 4, 2, 32, 2, Kind::lean},
     TileShape{256, 256, 4, 1, 48, 2, Kind::lean},
     // Short sequences.
+    TileShape{32, 32, 4, 1, 64, 5, Kind::lean},
     TileShape{64, 64, 4, 1, 64, 4, Kind::lean},
     TileShape{80, 80, 4, 1, 64, 4, Kind::lean},
+    TileShape{96, 96, 4, 1, 64, 3, Kind::lean},
     TileShape{128, 128, 4, 1, 64, 3, Kind::lean},
     // Every option.
     TileShape{64, 64, 4, 1, 64, 3, Kind::general},
@@ -91,6 +93,7 @@ inline constexpr std::array kShapes{
     TileShape{64, 64, 4, 1, 32, 3, Kind::split},
     TileShape{96, 96, 4, 1, 32, 2, Kind::split},
     TileShape{128, 128, 4, 1, 32, 2, Kind::split},
+    TileShape{160, 160, 4, 1, 16, 2, Kind::split},
     TileShape{kLargestSplitHead, 128, 4, 1, 16, 2, Kind::split},
 };
 

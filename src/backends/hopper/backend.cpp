@@ -46,7 +46,7 @@ gpu::Menu make_menu() {
 #endif
   for (std::size_t index = 0; index < kShapes.size(); ++index) {
     const TileShape& shape = kShapes.at(index);
-    constexpr std::array kKinds{"plain", "packed", "direct", "wide", "latent", "direct"};
+    constexpr std::array kKinds{"plain", "packed", "direct", "wide", "latent", "direct", "direct"};
     const std::string kind = concat(shape.masks              ? "masked-"
                                     : shape.cache_bytes == 1 ? "fp8-"
                                                              : "",

@@ -8,8 +8,8 @@
 
 #include <cstdint>
 
-#include "backends/hopper/direct_latent.cuh"
 #include "backends/hopper/direct_products.cuh"
+#include "backends/hopper/direct_strip.cuh"
 #include "backends/hopper/products.cuh"
 #include "gpu/attention/scores.cuh"
 #include "gpu/attention/softmax.cuh"
@@ -33,8 +33,8 @@ class DirectLoop {
       const int rows = warp_uniform(work.rows);
       if (kUsesWgmma && rows > kFragmentRows) {
         if constexpr (kUsesWgmma) attend_together(work, item);
-      } else if constexpr (kShape.latent()) {
-        attend_latent_strip<Element, kShape>(params_, shared_, work, item, warp_);
+      } else if constexpr (kShape.halved()) {
+        attend_halved_strip<Element, kShape>(params_, shared_, work, item, warp_);
       } else {
         const int strips = kUsesWgmma || rows <= kFragmentRows ? 1
                            : rows <= 2 * kFragmentRows         ? 2

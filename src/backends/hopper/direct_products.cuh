@@ -10,7 +10,7 @@
 namespace regard::hopper {
 
 /// A strip of 16 queries, in registers. A sum over channels may take them in any order, so each
-/// lane takes whole chunks of the queries and the keys. Of a latent tile's, a warp takes every
+/// lane takes whole chunks of the queries and the keys. Of a halved tile's, a warp takes every
 /// other chunk for the scores, and an eighth of the channels for the output.
 template <class Element, TileShape kShape>
 class DirectProducts {
@@ -20,7 +20,7 @@ class DirectProducts {
   /// fp8 widens to float16 in a quarter of the instructions, so the products are of that type.
   using Weight = std::conditional_t<kFp8, __half, Element>;
   static constexpr int kChannels =
-      kShape.value_size / (kShape.latent() ? DirectStorage<kShape>::kConsumerWarps : 1);
+      kShape.value_size / (kShape.halved() ? DirectStorage<kShape>::kConsumerWarps : 1);
   using Output = Fragment<kChannels>;
 
   __device__ DirectProducts(const Params& params, DirectStorage<kShape>& shared, const Work& work,
@@ -69,14 +69,14 @@ class DirectProducts {
   /// From fp8, the first eight of every 16 columns get the even channels, and the others the odd.
   __device__ static void mix(Output& output, const std::uint32_t* weights, SharedAddress rows) {
     constexpr int kOwnChunks = kChannels / 8 / kEights;
-    const int first = kShape.latent() ? static_cast<int>(threadIdx.x / kWarpSize) * kOwnChunks : 0;
+    const int first = kShape.halved() ? static_cast<int>(threadIdx.x / kWarpSize) * kOwnChunks : 0;
     const SharedAddress own =
         chunk_of(rows + first / kChunksPerRow * kDirectPanelBytes, lane_index() % 16,
                  first % kChunksPerRow + lane_index() / 16);
 #pragma unroll
     for (int chunk = 0; chunk < kOwnChunks; chunk += 2) {
       std::uint32_t b[4];
-      load_matrices_transposed(b, chunks_on(own, (kShape.latent() ? 0 : kChunks) + chunk));
+      load_matrices_transposed(b, chunks_on(own, (kShape.latent() ? 0 : kKeyChunks) + chunk));
 #pragma unroll
       for (int n = 0; n < 2; ++n) {
         const int channel = 8 * kEights * (chunk + n);
@@ -123,9 +123,10 @@ class DirectProducts {
 
  private:
   static constexpr int kRowChunks = DirectStorage<kShape>::kRowBytes / kChunkBytes;
-  static constexpr int kChunks = kRowChunks / 2;          // That a warp takes of a key.
-  static constexpr int kLaneChunks = kChunks / 4;         // And a lane.
-  static constexpr int kEights = 2 / kShape.cache_bytes;  // Of channels, in a chunk.
+  static constexpr int kKeyChunks = kRowChunks / (kShape.latent() ? 1 : 2);
+  static constexpr int kChunks = kKeyChunks / kShape.warpgroups;  // That a warp takes of a key.
+  static constexpr int kLaneChunks = kChunks / 4;                 // And a lane.
+  static constexpr int kEights = 2 / kShape.cache_bytes;          // Of channels, in a chunk.
 
   static constexpr bool kRescales = !std::is_same_v<Weight, Element>;
 
@@ -156,11 +157,11 @@ class DirectProducts {
 
   // The chunks of a key that this lane takes. Every other one keeps two rows on different banks.
   __device__ static int first_chunk() {
-    const int warpgroup = kShape.latent() ? static_cast<int>(threadIdx.x / kWarpgroupSize) : 0;
+    const int warpgroup = kShape.halved() ? static_cast<int>(threadIdx.x / kWarpgroupSize) : 0;
     return lane_index() % 4 * (kChunks > 4 ? 2 : 1) + warpgroup;
   }
   static constexpr int later_chunk(int nth) {
-    return kShape.latent() ? nth * kChunksPerRow : nth / 2 * kChunksPerRow + nth % 2;
+    return kShape.halved() ? nth * kChunksPerRow : nth / 2 * kChunksPerRow + nth % 2;
   }
 
   DirectStorage<kShape>& shared_;

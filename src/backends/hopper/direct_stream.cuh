@@ -110,8 +110,7 @@ class DirectStream {
           shared_address(shared_.stages[stage]) + warp_ * kOwnKeys * kWideBytes;
       if constexpr (kShape.latent()) {
         gather_rows<Shared::kRowBytes / kWideBytes, kDirectPanelBytes>(
-            rows, own, 0, params_.head_size * kShape.cache_bytes, lane_index_here(),
-            cache_policy(true));
+            rows, own, 0, params_.head_size * kShape.cache_bytes, lane_index_here(), policy());
       } else {
         copy_keys_and_values(rows, own);
       }
@@ -124,7 +123,7 @@ class DirectStream {
     constexpr int kLanes = kChunks < 8 ? kChunks : 8;  // For each row.
     const int lane = lane_index_here();
     const int chunk = lane % kLanes;
-    const std::uint64_t policy = cache_policy(true);
+    const std::uint64_t lines = policy();
 #pragma unroll
     for (int first = 0; first < 2 * kOwnKeys; first += kWarpSize / kLanes) {
       const int side = first / kOwnKeys;
@@ -134,10 +133,13 @@ class DirectStream {
 #pragma unroll
       for (int base = 0; base < kChunks; base += kLanes) {
         copy_async(chunks_on(to, side * kChunks + base), from + (base + chunk) * 16,
-                   from != nullptr && (base + chunk) * 16 < bytes, policy);
+                   from != nullptr && (base + chunk) * 16 < bytes, lines);
       }
     }
   }
+
+  /// L2 may drop a line first, unless the next KV head lies in it too.
+  __device__ std::uint64_t policy() const { return cache_policy(params_.whole_lines); }
 
   __device__ const Array& array() const {
     return kShape.latent() || lane_index_here() < kOwnKeys ? params_.k : params_.v;

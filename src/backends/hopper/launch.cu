@@ -1,6 +1,7 @@
 // Starting a compiled kernel from the host.
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "backends/hopper/backend.hpp"
 #include "backends/hopper/kernels.hpp"
@@ -61,9 +62,14 @@ int table_lines(const Batch& batch) {
   constexpr std::int64_t kMostLines = 2048;
   const TensorView& table = batch.block_table;
   if (!table || table.strides[1] != 1) return 0;
-  const std::int64_t lines =
-      (table.shape[1] * size_of(table.dtype) + kTableLineBytes - 1) / kTableLineBytes;
+  const std::int64_t lines = (table.shape[1] * size_of(table.dtype) + kLineBytes - 1) / kLineBytes;
   return static_cast<int>(std::min(lines, kMostLines / std::max<std::int64_t>(batch.size, 1)));
+}
+
+bool has_whole_lines(const Config& config) {
+  const auto common =
+      std::gcd(config.head_size, config.value_size) * size_of(config.kv_cache_dtype);
+  return config.num_kv_heads == 1 || common % kLineBytes == 0;
 }
 
 /// Of the three warps after the scheduler. With an fp8 cache, two of them widen it instead.
@@ -124,6 +130,7 @@ class HopperPlan final : public Plan {
         strides_(row_strides(request.tensors)) {
     params_.anchor = find_anchor();
     params_.fp8 = is_fp8(request.config.kv_cache_dtype);
+    params_.whole_lines = has_whole_lines(request.config);
     params_.box_keys = box_keys(request.config, shape_);
     if (params_.box_keys != 0) params_.boxes = shape_.stored_keys() / params_.box_keys;
     params_.loaders = loaders(params_, shape_);

@@ -33,7 +33,7 @@ struct Maps {
   CUtensorMap staged;
 };
 
-inline constexpr int kTableLineBytes = 128;
+inline constexpr int kLineBytes = 128;
 
 /// What each warp asks L2 for at the start: see warming.cuh.
 struct Warming {
@@ -69,10 +69,11 @@ struct Staging {
 struct Params : Job {
   void* anchor;
   bool fp8;
-  int loaders;      // Warps that load a packed tile's keys.
-  int box_keys;     // In one box of the copy engine; 0 if keys are gathered one by one.
-  int boxes;        // In one panel of a tile, over all its KV heads.
-  int table_lines;  // That are prefetched, from the start of each row of the block table.
+  bool whole_lines;  // Of L2, in one head's key and in its value.
+  int loaders;       // Warps that load a packed tile's keys.
+  int box_keys;      // In one box of the copy engine; 0 if keys are gathered one by one.
+  int boxes;         // In one panel of a tile, over all its KV heads.
+  int table_lines;   // That are prefetched, from the start of each row of the block table.
   Warming warming;
   Staging staging;
   Maps maps;

@@ -182,8 +182,8 @@ struct DirectStorage {
     Results results;
   };
   std::byte own_queries[kUsesWgmma && !kShape.latent() ? TileSizes<kShape>::kQueryBytes : 1];
-  // A latent strip's: each warpgroup's part of them, eight keys at a time.
-  float4 scores[kShape.warpgroups][kShape.latent() ? kShape.keys / 8 : 1][kWarpSize];
+  // A halved strip's: each warpgroup's part of them, eight keys at a time.
+  float4 scores[kShape.warpgroups][kShape.halved() ? kShape.keys / 8 : 1][kWarpSize];
   // For fp8: what each thread's two rows of queries were divided by.
   float units[kShape.cache_bytes == 1 ? kConsumerWarps * kWarpSize : 1][2];
   // These are as in `PackedStorage`.

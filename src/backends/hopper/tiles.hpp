@@ -25,6 +25,7 @@ enum class Kind : std::uint8_t {
   direct,  // Likewise, in far fewer instructions, without the copy engine.
   wide,    // As packed, but two warpgroups share the channels of the same rows.
   latent,  // As wide, and the values lie in the keys.
+  direct_wide,
   direct_latent,
 };
 
@@ -45,8 +46,8 @@ struct TileShape {
 
   constexpr bool plain() const { return kind == Kind::plain; }
   constexpr bool latent() const { return kind == Kind::latent || kind == Kind::direct_latent; }
-  constexpr bool direct() const { return kind == Kind::direct || kind == Kind::direct_latent; }
-  constexpr bool halved() const { return kind == Kind::wide || latent(); }
+  constexpr bool direct() const { return kind == Kind::direct || kind >= Kind::direct_wide; }
+  constexpr bool halved() const { return kind >= Kind::wide; }
 
   /// For decoding: memory sets its pace, and it joins split keys itself.
   constexpr bool thin() const { return direct() || (!plain() && warpgroups == 1); }
@@ -62,22 +63,24 @@ struct TileShape {
       support.fp8 = !direct() || cache_bytes == 1;
     }
     if (masks) support = support.with({Feature::mask, Feature::block_mask});
-    return {.support = support,
-            .head_size = head_size,
-            .value_size = value_size,
-            .rows = rows(),
-            .keys = keys,
-            .row_step = direct() ? kStripRows : std::min(rows(), kRowsPerWarpgroup),
-            .blocks_per_sm = blocks_per_sm,
-            .packed = !plain(),
-            .kv_heads = kv_heads,
-            .can_pair = !plain() && !thin(),
-            .joins = thin(),
-            .scheduled = !plain(),
-            .resolved = !plain() && !masks && kv_heads == 1 && gpu::can_resolve(rows(), keys),
-            .stages_keys = !plain() && !thin(),
-            .quick_tanh = true,
-            .shortest_run = direct() && latent() ? 0 : gpu::Tile{}.shortest_run};
+    return {
+        .support = support,
+        .head_size = head_size,
+        .value_size = value_size,
+        .rows = rows(),
+        .keys = keys,
+        .row_step = direct() && cache_bytes == 1 ? kStripRows : std::min(rows(), kRowsPerWarpgroup),
+        .strip_rows = direct() && !one_strip ? kStripRows : 0,
+        .blocks_per_sm = blocks_per_sm,
+        .packed = !plain(),
+        .kv_heads = kv_heads,
+        .can_pair = !plain() && !thin(),
+        .joins = thin(),
+        .scheduled = !plain(),
+        .resolved = !plain() && !masks && kv_heads == 1 && gpu::can_resolve(rows(), keys),
+        .stages_keys = !plain() && !thin(),
+        .quick_tanh = true,
+        .shortest_run = direct() && halved() ? 0 : gpu::Tile{}.shortest_run};
   }
 
   constexpr int stored_rows() const { return (halved() ? 1 : warpgroups) * kRowsPerWarpgroup; }
@@ -109,6 +112,7 @@ struct TileShape {
 };
 
 inline constexpr int kLargestHead = 512;  // Apart from latent attention's.
+inline constexpr TileShape kWideShape{kLargestHead, 2, 32, 1, kWideChannels, 2, Kind::wide};
 inline constexpr TileShape kLatentShape{576, 2, 64, 1, kWideChannels, 2, Kind::latent, 512};
 
 constexpr TileShape packed(int head_size, int value_size, int warpgroups, int keys,
@@ -123,9 +127,9 @@ constexpr TileShape direct(int head_size, int blocks_per_sm, int stages, int cac
   return shape;
 }
 
-constexpr TileShape direct_latent(int rows, int stages, int cache_bytes) {
-  TileShape shape = kLatentShape;
-  shape.kind = Kind::direct_latent;
+constexpr TileShape direct(TileShape shape, int rows, int stages, int cache_bytes) {
+  shape.kind = shape.latent() ? Kind::direct_latent : Kind::direct_wide;
+  shape.keys = 64;
   shape.stages = stages;
   shape.cache_bytes = cache_bytes;
   shape.one_strip = rows == kStripRows;
@@ -171,13 +175,14 @@ inline constexpr std::array kShapes{
     packed(96, 96, 2, 128, 1, 3),    //
     packed(128, 128, 1, 64, 2, 3),   //
     packed(128, 128, 2, 128, 1, 3),  //
+    packed(128, 128, 3, 64, 1, 4),   //
     packed(192, 128, 2, 128, 1, 2),  //
     packed(256, 256, 1, 64, 1, 3),   //
     packed(256, 256, 2, 64, 1, 2),   //
     masked(packed(128, 128, 1, 64, 1, 4)),
     masked(packed(128, 128, 2, 64, 1, 4)),
     masked(packed(256, 256, 2, 64, 1, 2)),
-    TileShape{kLargestHead, 2, 32, 1, kWideChannels, 2, Kind::wide},
+    kWideShape,
     kLatentShape,
     // head size, blocks an SM, stages, bytes of a cached element
     direct(64, 3, 4, 2),   //
@@ -187,9 +192,9 @@ inline constexpr std::array kShapes{
     direct(128, 2, 6, 1),  //
     direct(256, 1, 6, 1),  //
     // rows, stages, bytes of a cached element
-    direct_latent(64, 3, 2),  //
-    direct_latent(16, 3, 2),  //
-    direct_latent(16, 5, 1),  //
+    direct(kLatentShape, 64, 3, 2),  //
+    direct(kLatentShape, 16, 5, 1),  //
+    direct(kWideShape, 16, 3, 1),    //
 };
 
 /// The keys in one box of the copy engine; 0 if they must be gathered one by one.

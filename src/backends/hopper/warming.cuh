@@ -13,7 +13,7 @@ __device__ inline void prefetch_table(const Params& params) {
   const unsigned line = threadIdx.x * gridDim.x + blockIdx.x;
   const unsigned sequence = line / params.table_lines;
   if (sequence < params.batch.size)
-    prefetch_to_l2(params.pages.table.at(sequence) + line % params.table_lines * kTableLineBytes);
+    prefetch_to_l2(params.pages.table.at(sequence) + line % params.table_lines * kLineBytes);
 }
 
 /// Has L2 fetch a few tokens' keys and values, which some block is sure to need. `warp` counts over

@@ -1,6 +1,7 @@
 #include "gpu/host/chooser.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "core/magnitudes.hpp"
@@ -11,6 +12,7 @@ namespace regard::gpu {
 namespace {
 
 thread_local std::string forced;
+thread_local std::optional<Cutting> forced_cutting;
 
 /// Whether each of its tiles lies in one block of a `block_mask` that differs from row to row, so
 /// that it computes nothing hidden.
@@ -40,14 +42,23 @@ bool is_narrower(const Tile& other, const Tile& own) {
   return other.head_size * (alike ? 1 : 2) < own.head_size;
 }
 
-/// For sequences of at most `rows`, in ways that the estimate cannot see.
+/// For sequences of at most `rows`. A tall tile is level with a thin one on long keys, but takes
+/// twice as long on short ones.
 bool suits_rows_better(const Tile& other, const Tile& own, double rows) {
-  if (!own.packed || !other.packed || other.head_size > own.head_size) return false;
-  // A tall tile is level with a thin one on long keys, but takes twice as long on short ones.
-  if (own.rows > kThinRows) return other.rows <= kThinRows && rows <= kThinRows / 4.0;
-  // One that does the same work has room for the queries of a shared prefix too.
-  return rows <= own.rows && own.rows < other.rows && other.keys == own.keys &&
-         other.row_step == own.rows && other.joins;
+  return own.packed && other.packed && other.head_size <= own.head_size && own.rows > kThinRows &&
+         other.rows <= kThinRows && rows <= kThinRows / 4.0;
+}
+
+/// With one block to an SM, nothing hides the start of a second item, and a split makes two.
+bool hides_starts_better(const Variant& other, const Variant& own, const Request& request,
+                         const Guess& guess, int multiprocessors) {
+  if (other.kernel != own.kernel || other.tile.blocks_per_sm <= own.tile.blocks_per_sm)
+    return false;
+  double tiles = 0;
+  for (const Lengths& some : guess)
+    tiles += some.count *
+             std::ceil(some.queries * rows_per_token(request.config, own.tile) / own.tile.rows);
+  return 2 * tiles * head_parts(request.config, own.tile) > multiprocessors;
 }
 
 class MenuBackend final : public Backend {
@@ -104,7 +115,7 @@ std::vector<Candidate> list_candidates(const Menu& menu, const Request& request,
 }
 
 bool contends(const Candidate& candidate, std::span<const Candidate> all, const Request& request,
-              const Guess& guess) {
+              const Guess& guess, int multiprocessors) {
   const Tile& tile = candidate.variant->tile;
   const double queries = std::ranges::max(guess, {}, &Lengths::queries).queries;
   const double rows = queries * rows_per_token(request.config, tile);
@@ -119,6 +130,8 @@ bool contends(const Candidate& candidate, std::span<const Candidate> all, const 
     return safer || (decodes && suits_decoding_better(other.variant->tile, tile)) ||
            is_narrower(other.variant->tile, tile) ||
            suits_rows_better(other.variant->tile, tile, rows) ||
+           hides_starts_better(*other.variant, *candidate.variant, request, guess,
+                               multiprocessors) ||
            suits_blocks_better(*other.variant, *candidate.variant, request);
   });
 }
@@ -130,13 +143,13 @@ Candidate choose(const Menu& menu, const Request& request, const DeviceInfo& dev
   if (!forced.empty()) {
     const auto named = std::ranges::find(candidates, forced, &Candidate::name);
     if (named == candidates.end()) fail<Declined>("the forced tile, ", forced, ", does not fit");
-    return *named;
+    return {named->variant, named->slow_loads, named->split, forced_cutting};
   }
 
   const std::vector<Guess> guesses = guess_lengths(request);
   std::vector<double> costs(candidates.size());
   std::ranges::transform(candidates, costs.begin(), [&](Candidate candidate) {
-    if (!contends(candidate, candidates, request, guesses[0]))
+    if (!contends(candidate, candidates, request, guesses[0], device.cores))
       return std::numeric_limits<double>::infinity();
     // Whether an invariant plan can split follows its batch, so that may not decide its tile.
     candidate.split &= !request.config.batch_invariant;
@@ -146,9 +159,9 @@ Candidate choose(const Menu& menu, const Request& request, const DeviceInfo& dev
   const Candidate best = candidates[cheapest - costs.begin()];
   // A pair has to wait for two SMs at once, so it must beat its own tile by the estimate's doubt.
   for (std::size_t n = 0; best.variant->paired && n < candidates.size(); ++n) {
-    const auto& [variant, slow_loads, split] = candidates[n];
-    if (!variant->paired && variant->kernel == best.variant->kernel && split == best.split &&
-        costs[n] < 1.02 * *cheapest) {
+    const Variant& variant = *candidates[n].variant;
+    if (!variant.paired && variant.kernel == best.variant->kernel &&
+        candidates[n].split == best.split && costs[n] < 1.02 * *cheapest) {
       return candidates[n];
     }
   }
@@ -159,6 +172,9 @@ std::shared_ptr<const Backend> make_backend(const Menu& menu) {
   return std::make_shared<MenuBackend>(menu);
 }
 
-void force_candidate(std::string name) { forced = std::move(name); }
+void force_candidate(std::string name, std::optional<Cutting> cutting) {
+  forced = std::move(name);
+  forced_cutting = cutting;
+}
 
 }  // namespace regard::gpu

@@ -38,9 +38,10 @@ std::vector<Candidate> list_candidates(const Menu& menu, const Request& request,
 
 /// Not if a narrower tile of its shape fits too, or any tile under half as wide. Nor for a pair
 /// whose second block would have no rows, or for whole keys where one long sequence may be
-/// decoding, or for a tile that straddles the blocks of a mask where another would not.
+/// decoding, or for a tile that straddles the blocks of a mask where another would not, or for one
+/// that has an SM to itself but items for over half of them.
 bool contends(const Candidate& candidate, std::span<const Candidate> all, const Request& request,
-              const Guess& guess);
+              const Guess& guess, int multiprocessors);
 
 /// The one that should finish first. Throws `Declined` if there is none.
 Candidate choose(const Menu& menu, const Request& request, const DeviceInfo& device);
@@ -50,6 +51,6 @@ std::shared_ptr<const Backend> make_backend(const Menu& menu);
 
 /// For tests and for fitting costs: this thread's plans take the candidate of this name or are
 /// declined, until it is given an empty one.
-void force_candidate(std::string name);
+void force_candidate(std::string name, std::optional<Cutting> cutting = {});
 
 }  // namespace regard::gpu

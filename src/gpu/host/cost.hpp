@@ -3,11 +3,13 @@
 
 #include <array>
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "gpu/schedule/runs.hpp"
+#include "gpu/host/guess.hpp"
+#include "gpu/schedule/forecast.hpp"
 #include "gpu/tile/tile.hpp"
 #include "regard/request.hpp"
 
@@ -34,8 +36,9 @@ struct BackendCosts {
   double planning;  // To decide on splits.
   double joining;
   double joining_apart;    // To launch a kernel for that, needed or not.
-  double per_partial_row;  // For each 128 channels.
+  double per_partial_row;  // For the whole device to write and join 128 channels.
   double reread;           // The share of keys that L2 has lost when a second tile wants them.
+  double staging;          // To launch the kernel that stages keys.
 };
 
 /// A tile, and one way to launch its kernel.
@@ -51,30 +54,17 @@ struct Candidate {
   const Variant* variant;
   bool slow_loads;
   bool split;  // The kernel may split keys, and will if their real lengths call for it.
+  std::optional<Cutting> cutting{};  // Forced on `prepare`, if the plan has room for it.
 
   std::string name() const { return split ? variant->name + "+split" : variant->name; }
 };
 
-/// Sequences that are taken to be alike.
-struct Lengths {
-  double count;
-  double queries;
-  double keys;
-  bool exact = true;  // Otherwise those are means.
-
-  bool decoding() const { return queries <= 16; }
-};
-
-inline constexpr double kShortContext = 2048;
-
-using Guess = std::vector<Lengths>;  // At a whole batch.
-
-/// The real ones lie on the device, so this goes by the arrays' shapes and the caller's bounds.
-std::vector<Guess> guess_lengths(const Request& request);
-
-/// For `prepare`, which decides on splitting from the real lengths. `queries` is their mean.
 Paces paces_of(const Config& config, const Candidate& candidate, const BackendCosts& backend,
-               double queries, int multiprocessors);
+               int multiprocessors);
+
+/// Those that `prepare` would compare; none if it has no say.
+std::vector<Cutting> list_cuttings(const Request& request, const Guess& guess,
+                                   const Candidate& candidate, int multiprocessors);
 
 /// A mean over the guesses, which is geometric for all but very short calls.
 double estimate(const Request& request, std::span<const Guess> guesses, const Candidate& candidate,

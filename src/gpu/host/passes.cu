@@ -137,8 +137,9 @@ Passes::Spread Passes::make_spread(const Request& request, std::int64_t splits,
                    request.batch.queries.tokens * job_.rows_per_token.value),
           kMostItems, "query tiles");
   const int team = job_.paired ? 2 : 1;
-  Spread spread{
-      team * static_cast<int>(std::clamp<std::int64_t>(items * splits, 1, grid_.resident / team))};
+  const int strips = prepared && tile.strip_rows != 0 ? tile.rows / tile.strip_rows : 1;
+  Spread spread{team * static_cast<int>(std::clamp<std::int64_t>(items * splits * strips, 1,
+                                                                 grid_.resident / team))};
   if (!prepared) spread.fixed_splits = fixed_splits(request, tile, splits, spread.blocks);
   if (spread.fixed_splits != 1) {
     const std::int64_t rows = partial_rows(request, tile, splits, spread.blocks, sharing);
@@ -147,6 +148,8 @@ Passes::Spread Passes::make_spread(const Request& request, std::int64_t splits,
         counted(prepared && !job_.batch_invariant ? std::min(rows, kMostPartialRows) : rows,
                 kMostPartialRows, "partial results");
   }
+  spread.draws =
+      spread.fixed_splits != 1 && (spread.partial_rows != 0 || team * items > spread.blocks);
   Job measured = job_;
   spread.workspace_bytes = place(request, spread, nullptr, measured);
   return spread;
@@ -191,7 +194,7 @@ void Passes::begin(const Request& request, const Tensors& tensors, const Executi
   job.lse = Array::of(tensors.lse);
   place(request, spread(schedule != nullptr), execution.workspace, job);
   if (schedule != nullptr && maker_) maker_->lend(schedule, job);
-  if (job.fixed_splits != 1) job.counter = ticket_counter(context_, stream);
+  if (spread(schedule != nullptr).draws) job.counter = ticket_counter(context_, stream);
   job.joins = variant().tile.joins && job.partials.rows != 0 && job.counter != nullptr;
   if (job.marks.count() != 0)
     make_marks(request.batch, variant().tile, job, stream, passes_overlap_);
@@ -210,7 +213,7 @@ void Passes::join(const Problem& problem, cudaStream_t stream) const {
   const std::int64_t rows = std::int64_t{problem.batch.mean_queries()} * problem.batch.size;
   const std::int64_t values = rows * problem.heads * problem.partials.pitch / kJoiningWarps;
   const std::int64_t blocks =
-      std::max(std::min(values / 32, kFewBlocks), std::min(values / 256, kManyBlocks));
+      std::max(std::min(values / 32, kFewBlocks), std::min(values / 128, kManyBlocks));
   launch_kernel(joining(), problem, {grid_size(groups, blocks / groups), stream, passes_overlap_},
                 "launching the kernel that joins split keys");
 }

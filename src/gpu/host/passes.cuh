@@ -72,6 +72,7 @@ class Passes {
     int blocks;
     int fixed_splits;
     int partial_rows;
+    bool draws;  // Its blocks need a counter of tickets.
     std::size_t workspace_bytes;
   };
 

@@ -27,13 +27,15 @@ std::size_t most_shared_bytes() {
 }
 
 /// Rounding up gives each stretch one run beyond its part of those that the whole batch is cut
-/// into, and a run is at least the fraction of a share that `RunLengths` gives the fewest rows.
+/// into, and a run is at least an eighth of a share. `prepare` takes no cutting that needs more.
 std::int64_t most_slots(const Request& request, const Tile& tile, const Job& job, bool shares) {
   const std::int64_t tiles = most_items(request, tile) / job.parts;
   if (job.batch_invariant)
     return tiles + request.batch.size * kInvariantSplits * divide_up(kThinRows, tile.rows);
   const std::int64_t runs = divide_up(job.blocks * (kPartialRowsPerBlock / kFewestRows), job.parts);
-  return tiles + runs + (shares ? (kShareLevels + 1) * request.batch.size : 0);
+  const std::int64_t strips =
+      tile.strip_rows == 0 ? 0 : std::min(tiles * tile.rows / tile.strip_rows, runs);
+  return tiles + runs + strips + (shares ? (kShareLevels + 1) * request.batch.size : 0);
 }
 
 }  // namespace
@@ -42,8 +44,9 @@ ScheduleMaker::ScheduleMaker(const Request& request, const Candidate& candidate,
                              const BackendCosts& costs, const Job& job, int sharing_rows)
     : preparation_{job,
                    candidate.variant->tile,
-                   paces_of(request.config, candidate, costs, job.batch.mean_queries(),
+                   paces_of(request.config, candidate, costs,
                             static_cast<int>(job.multiprocessors)),
+                   candidate.cutting.value_or(Cutting{0}),
                    sharing_rows,
                    {}},
       most_shared_bytes_(most_shared_bytes()),

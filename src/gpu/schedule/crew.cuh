@@ -81,6 +81,24 @@ class Crew {
     return all;
   }
 
+  struct Least {
+    float value;
+    int warp;  // The first that has it.
+  };
+
+  /// Each warp brings a value that is not negative, and the same in all its lanes.
+  __device__ static Least least(float own) {
+    __shared__ float of_warps[kWarpSize];
+    __syncthreads();
+    if (lane_index() == 0) of_warps[warp()] = own;
+    __syncthreads();
+    const int theirs = __float_as_int(of_warps[lane_index()]);
+    const int bits = -warp_max(-theirs);
+    return {__int_as_float(bits), first_lane(theirs == bits)};
+  }
+
+  __device__ static int warp() { return thread() / kWarpSize; }
+
   /// Whether two of the values that are not 0 are equal. `table` has two words for each.
   template <class ValueOf>
   __device__ static bool any_repeats(Count* table, int size, ValueOf value_of) {
@@ -105,7 +123,6 @@ class Crew {
 
  private:
   __device__ static int thread() { return static_cast<int>(threadIdx.x); }
-  __device__ static int warp() { return thread() / kWarpSize; }
 
   // The kernel runs once a step, from cold caches, so what it repeats is not inlined.
 
@@ -126,8 +143,7 @@ class Crew {
   /// bitonic network.
   __device__ __noinline__ static void sort_in_place(Count* keys, int size) {
     constexpr int kWays = 4;  // Threads that count for one key.
-    if (size * kWays <= kThreads && __isShared(keys)) {
-      __builtin_assume(__isShared(keys));
+    if (size * kWays <= kThreads) {
       const int index = thread() / kWays;
       const Count own = keys[min(index, size - 1)];
       int place = 0;

@@ -146,6 +146,7 @@ struct SplitSequence {
   /// A slice is 2 to this power lanes wide.
   __device__ int lane_bits() const {
     return cut.splits <= kInFlight       ? 5
+           : cut.splits <= 2 * kInFlight ? 4
            : cut.splits <= 4 * kInFlight ? 3
            : cut.splits <= 8 * kInFlight ? 2
                                          : 1;

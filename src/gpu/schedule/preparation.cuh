@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
+#include "gpu/schedule/forecast.hpp"
 #include "gpu/schedule/job.cuh"
-#include "gpu/schedule/runs.hpp"
 
 namespace regard::gpu {
 
@@ -43,6 +43,7 @@ struct Notes {
 struct Preparation : Job {
   Tile tile;
   Paces paces;
+  Cutting forced;    // Unless its run is 0.
   int sharing_rows;  // Of the partial results, that sharing may take; 0 if nothing is shared.
   Notes notes;       // Those that are null lie in shared memory, in their order.
 

@@ -44,15 +44,15 @@ constexpr int shortest_run(const Tile& tile, int rows) {
   return std::max((tile.shortest_run + 4 * rows) / tile.keys, 1);
 }
 
-/// In nanoseconds, from the tile's fitted costs.
-struct Paces {
-  float alone;   // A key tile, for a block that has its SM to itself,
-  float full;    // and with all of its neighbours.
-  float memory;  // The whole device, to read one.
-  float joining;
-  float item;  // To start one, and leave its partial results.
-};
+/// Whether a batch with prompts is better not split by its own kernel. A block speeds up as its
+/// neighbours on the SM finish, so its `longest` item may be two shares.
+constexpr bool stays_whole(const Tile& tile, float share, int longest) {
+  return tile.blocks_per_sm > 1 &&
+         static_cast<float>(longest - shortest_run(tile, tile.rows)) <= 2 * share;
+}
 
+/// For a kernel that makes its own schedule, and has no time for a forecast.
+///
 /// A block's share is the batch's key tiles over the number of blocks. If runs of about one share
 /// fill the grid evenly, as they do when sequences are alike, nothing is cut finer. Otherwise runs
 /// are short, so that the blocks finish together whatever the order.

@@ -63,10 +63,12 @@ struct Splitter {
     Splitter splitter{};
     if (!kTile.packed || job.partials.cuts == nullptr) return splitter;
     float total = 0;
+    int longest = 0;
     bool thin = false;
     bool wide = false;
     for_each_sequence(job, [&](Sequence<kTile> sequence) {
       total += static_cast<float>(sequence.tiles(job)) * sequence.key_tiles(job);
+      longest = max(longest, sequence.key_tiles(job));
       thin |= sequence.thin(job);
       wide |= !sequence.thin(job);
     });
@@ -76,9 +78,13 @@ struct Splitter {
 
     const unsigned teams = Team<kTile>(job).count();
     total = warp_reduce(total, [](float a, float b) { return a + b; });
-    splitter.runs.share = kTile.slack_eighths / 8.F * __fdividef(total * job.parts, teams);
+    const float share = __fdividef(total * job.parts, teams);
+    constexpr Tile kCopy = kTile;
+    if (stays_whole(kCopy, share, warp_max(longest)) && __any_sync(kWholeWarp, wide))
+      return splitter;
+    splitter.runs.share = kTile.slack_eighths / 8.F * share;
     std::uint32_t items = 0;
-    int longest = 0;
+    longest = 0;
     bool cut = false;
     for_each_sequence(job, [&](Sequence<kTile> sequence) {
       const int ways = splitter.splits(job, sequence);
@@ -86,7 +92,6 @@ struct Splitter {
       longest = max(longest, ceil_div(sequence.key_tiles(job), ways));
       cut |= ways > 1;
     });
-    constexpr Tile kCopy = kTile;
     splitter.runs.uneven = ends_unevenly(job, kCopy, teams, warp_sum(items) * job.parts,
                                          warp_max(longest), splitter.runs.share);
     splitter.splits_any = splitter.runs.uneven || __any_sync(kWholeWarp, cut);

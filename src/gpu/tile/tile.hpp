@@ -44,7 +44,8 @@ struct Tile {
   int value_size = 0;
   int rows = 0;  // For each KV head.
   int keys = 0;
-  int row_step = 0;  // Rows that work or rest together.
+  int row_step = 0;    // Rows that work or rest together.
+  int strip_rows = 0;  // So few have a quicker loop, and `prepare` may cut all items to them.
   int blocks_per_sm = 0;
   /// Rows are the heads of a group, query after query, and keys can be split. Otherwise they are
   /// consecutive queries of one head.

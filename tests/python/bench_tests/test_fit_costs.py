@@ -13,16 +13,17 @@ from harness.case import UnfilledCase
 from regard._core import tiles
 
 BACKEND = "cuda"
-COMMON = [0.3, 2000, 900, 1500, 60, 0.2]
+COMMON = [0.3, 2000, 900, 1500, 0.8, 0.2, 3000]
 COSTS = {tile["name"]: list(tile["costs"]) for tile in tiles.variants(BACKEND)}
 
 
 def made_up(row):
     known = timings.candidates(BACKEND, UnfilledCase(row), 132)
-    times = {
-        name: known.estimate(index, COSTS[name.removesuffix("+split")], COMMON) / 1e3
-        for index, name in enumerate(known.names)
-    }
+    times = {}
+    for label in timings.worth_timing(BACKEND, known, random.Random(0)):
+        name, cutting = timings.parse(label)
+        own = COSTS[timings.tile_of(label)]
+        times[label] = known.estimate(known.names.index(name), own, COMMON, cutting) / 1e3
     return {
         "backend": BACKEND,
         "multiprocessors": 132,
@@ -52,12 +53,12 @@ def test_a_tile_that_never_ran_is_named_and_kept(samples, capsys):
 
 
 def test_named_tiles_are_fitted_and_the_rest_is_held(samples):
-    tile = next(iter(samples[0].microseconds)).removesuffix("+split")
+    tile = timings.tile_of(next(iter(samples[0].microseconds)))
     slower = [
         dataclasses.replace(
             sample,
             microseconds={
-                name: time * (1.3 if name.removesuffix("+split") == tile else 1)
+                name: time * (1.3 if timings.tile_of(name) == tile else 1)
                 for name, time in sample.microseconds.items()
             },
         )
@@ -71,6 +72,18 @@ def test_named_tiles_are_fitted_and_the_rest_is_held(samples):
 def test_rows_can_be_drawn_for_one_tile():
     rows = timings.contested(timings.drawn(1000), ["wide-1024-16x16"])
     assert all(row.head_size > 256 for row in itertools.islice(rows, 2))
+
+
+def test_the_time_runs_out_though_no_row_is_contested():
+    rows = timings.for_seconds(timings.drawn(1000), 0.2)
+    assert list(timings.contested(rows, ["no-such-tile"])) == []
+
+
+@pytest.mark.parametrize("cutting", [None, (12, False), (3, True)])
+def test_a_label_names_a_candidate_and_its_cutting(cutting):
+    label = timings.label("wide-576-16x16+split", cutting)
+    assert timings.parse(label) == ("wide-576-16x16+split", cutting)
+    assert timings.tile_of(label) == "wide-576-16x16"
 
 
 def test_timings_from_before_a_tile_was_added_still_load(tmp_path):

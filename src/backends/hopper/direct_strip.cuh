@@ -1,4 +1,5 @@
-// A direct tile's loop for one strip of latent attention, whose 512 channels no warp could hold.
+// A direct tile's loop for one strip of wide or latent heads, whose 512 channels no warp could
+// hold.
 //
 // Each of eight warps makes the scores of 16 keys over half of the channels. All then read the
 // whole tile's scores and make the same weights, each for its own 64 channels of the output.
@@ -14,7 +15,7 @@
 namespace regard::hopper {
 
 template <class Element, TileShape kShape>
-__device__ void attend_latent_strip(const Params& params, DirectStorage<kShape>& shared,
+__device__ void attend_halved_strip(const Params& params, DirectStorage<kShape>& shared,
                                     const Work& work, std::uint32_t item, int warp) {
   using Stream = DirectStream<kShape>;
   using Products = DirectProducts<Element, kShape>;
