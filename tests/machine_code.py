@@ -16,9 +16,9 @@ from collections.abc import Iterable, Iterator
 LINE = re.compile(r"\s+/\*(\w+)\*/\s+(@\S+ )?([\w.]+) ?(.*?) ?;")
 SECOND_WORD = re.compile(r"\s+/\* 0x(\w{16}) \*/")
 STALL_SHIFT = 41
-# Cycles, by generation: the fewest that ptxas leaves before a read with no such write between.
-WAITS = {7: 6, 8: 6, 9: 7}
-LONGEST_WAIT = 12
+# The cycles that ptxas leaves before a read with no such write between: from SM 9.0, and before.
+WAIT = 7
+EARLIER_WAIT = 6
 JUMPS = ("BRA", "BRX", "BSYNC", "CALL", "EXIT", "RET")
 MEMORY = ("ST", "LD", "RED", "ATOM", "SHFL")  # They read their operands later.
 
@@ -76,11 +76,11 @@ def early_read(code: list[Instruction], wait: int) -> Instruction | None:
 def faults(listing: Iterable[str]) -> list[str]:
     found, checked = [], 0
     for architecture, name, code in kernels(listing):
-        wait = WAITS.get(int(re.sub(r"\D", "", architecture) or 0) // 10, LONGEST_WAIT)
+        wait = EARLIER_WAIT if architecture.startswith(("sm_7", "sm_8")) else WAIT
         checked += len(code)
         for place, first in enumerate(code):
             zeroes = first.opcode == "CS2R" and first.operands.endswith("SRZ")
-            if zeroes and (read := early_read(code[place : place + LONGEST_WAIT], wait)):
+            if zeroes and (read := early_read(code[place : place + wait + 1], wait)):
                 found.append(f"{architecture} {name}+0x{read.address} reads a zero too soon")
     if checked == 0:
         raise ValueError("it has no GPU code")
