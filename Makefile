@@ -64,13 +64,13 @@ wheel: .venv/ready
 	$(MAKE) check-machine-code LIBRARY=build/wheel/files/regard/libregard.so
 	$(BIN)/auditwheel repair --exclude libgomp.so.1 --wheel-dir dist build/wheel/*.whl
 
-# Threads that spin while idle make the many short calls several times slower on a busy machine.
 # For a fault of ptxas, which tests/machine_code.py describes.
 LIBRARY ?= $(BUILD)/libregard.so
 check-machine-code: .venv/ready
 	$(PIP) install --quiet --upgrade --target build/sass 'nvidia-cuda-cuobjdump==13.*' 'nvidia-cuda-nvdisasm==13.*'
 	PATH=$(CURDIR)/build/sass/nvidia/cu13/bin:$$PATH $(BIN)/python tests/machine_code.py $(LIBRARY)
 
+# Threads that spin while idle make the many short calls several times slower on a busy machine.
 test: export OMP_WAIT_POLICY ?= passive
 test: install-dev
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
