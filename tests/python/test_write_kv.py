@@ -65,11 +65,17 @@ def test_any_strides(device):
     assert (both[..., 0] == UNWRITTEN).all()
 
 
-def test_more_tokens_than_one_thread_or_block_takes(device):
-    k, v = torch.randn(2, 3000, 4, 32, device=device)
-    k_cache, v_cache = torch.full((2, 70, 48, 4, 32), UNWRITTEN, device=device)
-    slots = torch.randperm(70 * 48, device=device)[:3000]
-    call = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots}
+@pytest.mark.parametrize(
+    ("tokens", "heads", "sizes"),
+    [(3000, 4, (32, 32)), (1, 17, (512, 64)), (300, 17, (64, 512)), (3, 300, (8, 4))],
+    ids=str,
+)
+def test_more_than_one_thread_or_block_takes(device, tokens, heads, sizes):
+    blocks = tokens // 48 + 2
+    call = {"slots": torch.randperm(blocks * 48, device=device)[:tokens]}
+    for name, size in zip("kv", sizes, strict=True):
+        call[name] = torch.randn(tokens, heads, size, device=device)
+        call[f"{name}_cache"] = torch.full((blocks, 48, heads, size), UNWRITTEN, device=device)
     regard.write_kv(**call)
     assert_copied(call)
 

@@ -5,7 +5,6 @@
 #include "backends/hopper/direct_loop.cuh"
 #include "backends/hopper/kernels.hpp"
 #include "backends/hopper/scheduler.cuh"
-#include "backends/hopper/warming.cuh"
 #include "gpu/attention/padding.cuh"
 
 namespace regard::hopper {
@@ -40,7 +39,6 @@ __global__ void __launch_bounds__(block_threads(kShapes[kIndex]), kShapes[kIndex
   }
   if constexpr (kShape.warpgroups > 1) grow_registers<kConsumerRegisters>();
   params.prefetch<kTileOf<kShape>>();
-  prefetch_table(params);
   wait_for_earlier_grids();
   admit_later_grids();
   // The last blocks are the likeliest to have nothing else to do.

@@ -100,7 +100,6 @@ __global__ void __maxnreg__(registers_at_launch(kShapes[kIndex]))
     fence_async_proxy();
   }
   params.prefetch<kTileOf<kShape>>();
-  if constexpr (!kShape.plain()) prefetch_table(params);
   if (paired) {
     cluster_sync();
   } else {

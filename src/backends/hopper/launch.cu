@@ -58,14 +58,6 @@ Maps make_maps(const Params& params, const RowStrides& strides, TileShape shape,
   return maps;
 }
 
-int table_lines(const Batch& batch) {
-  constexpr std::int64_t kMostLines = 2048;
-  const TensorView& table = batch.block_table;
-  if (!table || table.strides[1] != 1) return 0;
-  const std::int64_t lines = (table.shape[1] * size_of(table.dtype) + kLineBytes - 1) / kLineBytes;
-  return static_cast<int>(std::min(lines, kMostLines / std::max<std::int64_t>(batch.size, 1)));
-}
-
 bool has_whole_lines(const Config& config) {
   const auto common =
       std::gcd(config.head_size, config.value_size) * size_of(config.kv_cache_dtype);
@@ -134,7 +126,6 @@ class HopperPlan final : public Plan {
     params_.box_keys = box_keys(request.config, shape_);
     if (params_.box_keys != 0) params_.boxes = shape_.stored_keys() / params_.box_keys;
     params_.loaders = loaders(params_, shape_);
-    params_.table_lines = table_lines(request.batch);
     params_.maps = make_maps(params_, strides_, shape_, stager_);
   }
 

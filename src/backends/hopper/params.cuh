@@ -33,8 +33,6 @@ struct Maps {
   CUtensorMap staged;
 };
 
-inline constexpr int kLineBytes = 128;
-
 /// What each warp asks L2 for at the start: see warming.cuh.
 struct Warming {
   int slots;   // For each sequence; 0 if nothing is asked for.
@@ -73,7 +71,6 @@ struct Params : Job {
   int loaders;       // Warps that load a packed tile's keys.
   int box_keys;      // In one box of the copy engine; 0 if keys are gathered one by one.
   int boxes;         // In one panel of a tile, over all its KV heads.
-  int table_lines;   // That are prefetched, from the start of each row of the block table.
   Warming warming;
   Staging staging;
   Maps maps;

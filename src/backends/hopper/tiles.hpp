@@ -46,8 +46,11 @@ struct TileShape {
 
   constexpr bool plain() const { return kind == Kind::plain; }
   constexpr bool latent() const { return kind == Kind::latent || kind == Kind::direct_latent; }
-  constexpr bool direct() const { return kind == Kind::direct || kind >= Kind::direct_wide; }
-  constexpr bool halved() const { return kind >= Kind::wide; }
+  constexpr bool wide() const { return kind == Kind::wide || kind == Kind::direct_wide; }
+  constexpr bool halved() const { return wide() || latent(); }
+  constexpr bool direct() const {
+    return kind == Kind::direct || kind == Kind::direct_wide || kind == Kind::direct_latent;
+  }
 
   /// For decoding: memory sets its pace, and it joins split keys itself.
   constexpr bool thin() const { return direct() || (!plain() && warpgroups == 1); }

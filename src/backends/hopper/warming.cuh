@@ -7,15 +7,6 @@
 
 namespace regard::hopper {
 
-/// A short step waits for its block table before it can ask for its first key.
-__device__ inline void prefetch_table(const Params& params) {
-  if (params.table_lines == 0) return;
-  const unsigned line = threadIdx.x * gridDim.x + blockIdx.x;
-  const unsigned sequence = line / params.table_lines;
-  if (sequence < params.batch.size)
-    prefetch_to_l2(params.pages.table.at(sequence) + line % params.table_lines * kLineBytes);
-}
-
 /// Has L2 fetch a few tokens' keys and values, which some block is sure to need. `warp` counts over
 /// the grid. The tokens are spread evenly, so that no block later runs on hits alone and leaves the
 /// memory idle.

@@ -16,6 +16,8 @@ __device__ inline uint4 load_shared(SharedAddress address) {
   return *static_cast<const uint4*>(__cvta_shared_to_generic(address));
 }
 
+inline constexpr int kLineBytes = 128;
+
 __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

@@ -62,6 +62,14 @@ ScoreOptions score_options(const Config& config, const Batch& batch) {
           .mask_end = mask ? mask.data + extent : nullptr};
 }
 
+int table_lines(const Batch& batch) {
+  constexpr std::int64_t kMostLines = 2048;
+  const TensorView& table = batch.block_table;
+  if (!table || table.strides[1] != 1) return 0;
+  const std::int64_t lines = (table.shape[1] * size_of(table.dtype) + kLineBytes - 1) / kLineBytes;
+  return static_cast<int>(std::min(lines, kMostLines / std::max<std::int64_t>(batch.size, 1)));
+}
+
 Job make_job(const Request& request, const Variant& variant) {
   const auto& [config, batch, tensors, validate] = request;
   const Tile& tile = variant.tile;
@@ -84,6 +92,7 @@ Job make_job(const Request& request, const Variant& variant) {
   job.head_parts = head_parts(config, tile);
   job.parts = job.head_parts * value_slices(config, tile);
   job.each_slot = Divisor::of(job.parts);
+  job.table_lines = table_lines(batch);
   job.paired = variant.paired;
   job.batch_invariant = config.batch_invariant;
   job.marks = plan_marks(request, tile, job);
@@ -205,16 +214,16 @@ void Passes::begin(const Request& request, const Tensors& tensors, const Executi
                 "launching the kernel that lists keys");
 }
 
-void Passes::join(const Problem& problem, cudaStream_t stream) const {
+void Passes::join(const Job& job, cudaStream_t stream) const {
   // A small batch gets a warp for each narrow slice; a large one, about as many as a GPU holds.
   constexpr std::int64_t kFewBlocks = 256;
   constexpr std::int64_t kManyBlocks = 1024;
-  const std::int64_t groups = ceil_div(problem.batch.size, kWarpSize);
-  const std::int64_t rows = std::int64_t{problem.batch.mean_queries()} * problem.batch.size;
-  const std::int64_t values = rows * problem.heads * problem.partials.pitch / kJoiningWarps;
+  const std::int64_t groups = ceil_div(job.batch.size, kWarpSize);
+  const std::int64_t rows = std::int64_t{job.batch.mean_queries()} * job.batch.size;
+  const std::int64_t values = rows * job.heads * job.partials.pitch / kJoiningWarps;
   const std::int64_t blocks =
       std::max(std::min(values / 32, kFewBlocks), std::min(values / 128, kManyBlocks));
-  launch_kernel(joining(), problem, {grid_size(groups, blocks / groups), stream, passes_overlap_},
+  launch_kernel(joining(), job, {grid_size(groups, blocks / groups), stream, passes_overlap_},
                 "launching the kernel that joins split keys");
 }
 

@@ -84,7 +84,7 @@ class Passes {
 
   /// Gives `job` a spread and its arrays in a workspace, and returns their size.
   static std::size_t place(const Request& request, const Spread& spread, void* memory, Job& job);
-  void join(const Problem& problem, cudaStream_t stream) const;
+  void join(const Job& job, cudaStream_t stream) const;
 
   Context context_ = Context::current();
   Candidate candidate_;

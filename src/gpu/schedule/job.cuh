@@ -17,6 +17,7 @@ struct Job : Problem {
   Divisor each_slot;  // The same, to divide by.
   int key_alignment;  // A power of two, on which key tiles should begin.
   int fixed_splits;   // If not 0, the step is so small that the host has scheduled it.
+  int table_lines;    // That are prefetched, from the start of each row of the block table.
   bool paired;        // The two blocks of a cluster work on one tile of twice the rows.
   bool joins;         // The kernel joins its own partial results.
   bool batch_invariant;
@@ -29,6 +30,7 @@ struct Job : Problem {
   /// Called by every thread, before the kernel ahead has finished, for what a block reads first.
   template <Tile kTile>
   __device__ void prefetch() const {
+    if constexpr (kTile.scheduled) prefetch_table();
     if (!prepared<kTile>()) return batch.prefetch();
     if (threadIdx.x != 0) return;
     prefetch_to_l2(schedule.summary);
@@ -40,6 +42,15 @@ struct Job : Problem {
       prefetch_to_l2(schedule.slots + slot);
     }
     batch.queries.prefetch(batch.size - 1);
+  }
+
+  /// A short step waits for its block table before it can ask for its first key.
+  __device__ void prefetch_table() const {
+    if (table_lines == 0) return;
+    const unsigned line = threadIdx.x * blocks + blockIdx.x;
+    const unsigned sequence = line / table_lines;
+    if (sequence < batch.size)
+      prefetch_to_l2(pages.table.at(sequence) + line % table_lines * kLineBytes);
   }
 };
 

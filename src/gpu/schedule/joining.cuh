@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "gpu/attention/finish.cuh"
+#include "gpu/schedule/job.cuh"
 
 namespace regard::gpu {
 
@@ -187,13 +188,19 @@ __device__ void join_batch(const Problem& problem, unsigned task, unsigned warps
 }
 
 /// As a kernel of its own, with a row of blocks for each 32 sequences.
+///
+/// The attention kernel admits it only once all before have finished. So prepared cuts are visible
+/// from the start, and a warp finds its task while that kernel still runs.
 template <int kWarps>
-__global__ void __launch_bounds__(kWarps* kWarpSize)
-    join_kernel(const __grid_constant__ Problem problem) {
+__global__ void __launch_bounds__(kWarps* kWarpSize) join_kernel(const __grid_constant__ Job job) {
   admit_later_grids();
-  join_group<false>(
-      problem, blockIdx.x * kWarpSize, blockIdx.y * kWarps + threadIdx.x / kWarpSize,
-      gridDim.y * kWarps, [] { wait_for_earlier_grids(); }, [] {});
+  const auto wait = [] { wait_for_earlier_grids(); };
+  const auto begin = [&] {
+    if (job.schedule.summary == nullptr) wait();
+  };
+  join_group<false>(job, blockIdx.x * kWarpSize, blockIdx.y * kWarps + threadIdx.x / kWarpSize,
+                    gridDim.y * kWarps, begin, wait);
+  wait();  // The next kernel waits for this one alone, even if it had no task.
 }
 
 }  // namespace regard::gpu

@@ -93,14 +93,25 @@ __global__ void write_kv_kernel(const __grid_constant__ Params params) {
 #pragma unroll 1
   for (std::int64_t token = blockIdx.x; token < params.tokens; token += gridDim.x) {
 #pragma unroll 1
-    for (int head = thread >> side.head_shift; head < params.heads;
-         head += kThreads >> side.head_shift) {
+    for (auto head = static_cast<int>(blockIdx.z * kThreads + thread) >> side.head_shift;
+         head < params.heads; head += static_cast<int>(gridDim.z) * kThreads >> side.head_shift) {
 #pragma unroll 1
       for (int piece = thread & ((1 << side.head_shift) - 1); piece < side.pieces;
            piece += kThreads)
         move(params, side, token, head, piece);
     }
   }
+}
+
+/// A thread waits for each of its loads in turn, so few tokens spread their heads over more blocks.
+dim3 grid_of(const Params& params) {
+  constexpr std::int64_t kEnoughBlocks = 1024;
+  dim3 grid = grid_size(params.tokens, 2);
+  const int shift = std::max(params.sides[0].head_shift, params.sides[1].head_shift);
+  const std::int64_t useful = ((params.heads << shift) + kThreads - 1) / kThreads;
+  grid.z =
+      static_cast<unsigned>(std::max<std::int64_t>(std::min(useful, kEnoughBlocks / grid.x), 1));
+  return grid;
 }
 
 }  // namespace
@@ -116,7 +127,7 @@ void launch_write_kv(const CacheWrite& write, cudaStream_t stream) {
       .capacity = write.k_cache.shape[0] * write.k_cache.shape[1],
   };
   const Kernel kernel{reinterpret_cast<const void*>(write_kv_kernel), kThreads};
-  launch_kernel(kernel, params, {grid_size(params.tokens, 2), stream, can_overlap(kernel)},
+  launch_kernel(kernel, params, {grid_of(params), stream, can_overlap(kernel)},
                 "launching write_kv");
 }
 
