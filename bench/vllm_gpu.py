@@ -40,6 +40,7 @@ def main() -> None:
             sides[name] = [stack.enter_context(ProcessPoolExecutor(1, spawning)) for _ in range(2)]
             for side, ours in zip(sides[name], (False, True), strict=True):
                 starting.append(side.submit(work.start, str(folders / name), arguments, ours))
+                stack.callback(side.submit, work.stop)
         for engine in starting:
             engine.result()
         rows = [(name, row) for name in names for row in ROWS[name]]

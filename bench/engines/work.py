@@ -47,6 +47,11 @@ def start(folder: str, arguments: dict[str, Any], with_regard: bool) -> None:
         raise RuntimeError(f"the engine's attention is from {homes}")
 
 
+def stop() -> None:
+    if _engine is not None:
+        _engine.llm_engine.engine_core.shutdown()
+
+
 def _sampling(tokens: int) -> Any:
     from vllm import SamplingParams
 

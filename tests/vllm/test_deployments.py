@@ -121,6 +121,25 @@ def test_latent_attention_on_the_portable_backend(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+def test_sparse_latent_attention(tmp_path, cache):
+    """vLLM's indexer scores in fp8, so on both sides it picks a few keys that float32 would not."""
+    config = transformers.DeepseekV32Config(
+        **UNGROUPED | {"num_attention_heads": 16},
+        num_key_value_heads=16,
+        q_lora_rank=128,
+        index_topk=128,
+    )
+    model = save(tmp_path, transformers.DeepseekV32ForCausalLM, config)
+    ours = check(tmp_path, model, kv_cache_dtype=cache, most=0.4)
+    assert all("indices" in call.options for call in ours.calls)
+    sparse = error(ours, model)
+    for layer in model.model.layers:
+        layer.self_attn.indexer.index_topk = ENGINE["max_model_len"]
+    assert sparse < 0.6 * error(ours, model), "it is far from attention over all keys"
+
+
+@pytest.mark.gpu
 def test_a_hybrid_with_state_space_layers(tmp_path):
     mamba = {"mamba_d_ssm": 128, "mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 128}
     config = transformers.FalconH1Config(**MILD, **mamba, mamba_chunk_size=64)
