@@ -128,6 +128,7 @@ class Traffic:
 
 
 def test_100_000_calls_of_changing_shapes_leave_memory_flat(device):
+    """A GPU's figure is the whole card's, so no other process may grow there meanwhile."""
     traffic = Traffic(device)
     traffic.run(20_000)  # Fills the bounded caches.
     before = in_use(device)

@@ -131,7 +131,7 @@ def test_sparse_latent_attention(tmp_path, cache):
         index_topk=128,
     )
     model = save(tmp_path, transformers.DeepseekV32ForCausalLM, config)
-    ours = check(tmp_path, model, kv_cache_dtype=cache, most=0.4)
+    ours = check(tmp_path, model, kv_cache_dtype=cache, most=0.2)
     assert all("indices" in call.options for call in ours.calls)
     sparse = error(ours, model)
     for layer in model.model.layers:
