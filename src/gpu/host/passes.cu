@@ -4,6 +4,7 @@
 #include <cfloat>
 #include <cstdint>
 
+#include "core/integers.hpp"
 #include "core/strides.hpp"
 #include "gpu/host/bounds.hpp"
 #include "gpu/host/marker.cuh"
@@ -66,7 +67,7 @@ int table_lines(const Batch& batch) {
   constexpr std::int64_t kMostLines = 2048;
   const TensorView& table = batch.block_table;
   if (!table || table.strides[1] != 1) return 0;
-  const std::int64_t lines = (table.shape[1] * size_of(table.dtype) + kLineBytes - 1) / kLineBytes;
+  const std::int64_t lines = divide_up(table.shape[1] * size_of(table.dtype), kLineBytes);
   return static_cast<int>(std::min(lines, kMostLines / std::max<std::int64_t>(batch.size, 1)));
 }
 

@@ -2,6 +2,7 @@
 #include <bit>
 #include <cstdint>
 
+#include "core/integers.hpp"
 #include "core/strides.hpp"
 #include "gpu/arch/memory.cuh"
 #include "gpu/attention/array.cuh"
@@ -108,7 +109,7 @@ dim3 grid_of(const Params& params) {
   constexpr std::int64_t kEnoughBlocks = 1024;
   dim3 grid = grid_size(params.tokens, 2);
   const int shift = std::max(params.sides[0].head_shift, params.sides[1].head_shift);
-  const std::int64_t useful = ((params.heads << shift) + kThreads - 1) / kThreads;
+  const std::int64_t useful = divide_up(params.heads << shift, kThreads);
   grid.z =
       static_cast<unsigned>(std::max<std::int64_t>(std::min(useful, kEnoughBlocks / grid.x), 1));
   return grid;
