@@ -26,6 +26,7 @@ MOST_OPERATIONS = 6e11  # In a row, since its worst candidates take many times a
 LARGE_SHARE = 0.1  # Of the rows, which may have eight times that.
 MOST_LARGE_ELEMENTS = 1e8  # In its keys, were there one for each head.
 MOST_MASK_ENTRIES = 3e8
+RULED_SHARE = 0.2  # Of the rows without a mask, which get a soft cap or ALiBi.
 RARE_SIZES = [32, 160, 256, 512, 1024]
 UNPAGED_SIZES = [(64, 64), (96, 96), (128, 128), (128, 128), (192, 128), (256, 256)]
 
@@ -64,11 +65,11 @@ def enlarged(row: Workload, dice: random.Random) -> Workload:
 
 
 def _changes(row: Workload, dice: random.Random) -> dict[str, Any]:
-    if row.softcap:  # The model leaves out what costs all candidates alike.
-        return {"softcap": None}
     if row.mask:  # The model takes every tile to be seen, as under a bias.
         unmasked = {"mask": None, "type": "decoder"}
         return {"mask": "bias"} if dice.random() < 0.75 else unmasked
+    if dice.random() < RULED_SHARE:
+        return dice.choice([{"softcap": 50.0}, {"softcap": None, "alibi": True}])
     if row.group in ("encoder", "cross") and dice.random() < 0.25:
         size = {"head_size": dice.choice(RARE_SIZES)}
         return dice.choice([{"dtype": "float32"}, size, size | {"dtype": "float32"}])

@@ -5,7 +5,7 @@
 
 namespace regard {
 
-/// Of the library that is loaded: "0.1.0".
+/// Of the library that is loaded, as "major.minor.patch".
 std::string_view version();
 
 }  // namespace regard

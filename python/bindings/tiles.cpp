@@ -49,7 +49,8 @@ nb::list variants(const std::string& backend) {
   return all;
 }
 
-/// The ways to run one call. Its arrays are never read, and may lie on any device.
+/// The ways to run one call, whose arrays may lie on any device. Only slopes and scales on the host
+/// are read, so it keeps its options alive.
 struct Candidates {
   Candidates(const std::string& backend, nb::handle q, nb::handle k, nb::handle v,
              const nb::dict& options, const std::vector<std::array<double, 3>>& sequences,
@@ -113,7 +114,8 @@ void bind_tiles(nb::module_& module) {
       nb::arg("name"), nb::arg("cutting") = nb::none());
   nb::class_<Candidates>(tiles, "Candidates")
       .def(nb::init<const std::string&, nb::handle, nb::handle, nb::handle, const nb::dict&,
-                    const std::vector<std::array<double, 3>>&, int>())
+                    const std::vector<std::array<double, 3>>&, int>(),
+           nb::keep_alive<1, 6>())
       .def_prop_ro("names", &Candidates::names)
       .def_prop_ro("chosen",
                    [](const Candidates& self) {

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <string>
+#include <utility>
 
 #include "backends/cuda/backend.hpp"
 #include "backends/hopper/backend.hpp"
@@ -71,6 +72,26 @@ TEST_P(Chooser, AnOptionThatNoTileDeclaresIsRefused) {
   });
   EXPECT_NO_THROW(gpu::choose(fewer, dense({.queries = 500}), h100()));
   EXPECT_THROW(gpu::choose(fewer, dense({.queries = 500}, {.softcap = 30}), h100()), Declined);
+}
+
+TEST_P(Chooser, AnOptionSlowsATileByItsOwnFactorAlone) {
+  const Shape shape{.batch = 8, .queries = 1024, .size = 128};
+  const Request capped = paged(shape, {.softcap = 30});
+  const Request sloped = paged(shape, {.alibi_slopes = unread(DType::float32, {shape.heads})});
+  gpu::Variant variant = *choose(capped).variant;
+  const auto time = [&](const Request& request) {
+    return gpu::estimate(request, gpu::guess_lengths(request), {&variant, false, false},
+                         menu().costs, kMultiprocessors);
+  };
+  variant.costs.capped = variant.costs.sloped = 1;
+  const double bare = time(paged(shape));
+  variant.costs.capped = 2;
+  EXPECT_GT(time(capped), 1.3 * bare);
+  EXPECT_EQ(time(sloped), bare);
+  std::swap(variant.costs.capped, variant.costs.sloped);
+  EXPECT_EQ(time(capped), bare);
+  EXPECT_GT(time(sloped), 1.3 * bare);
+  EXPECT_EQ(time(paged(shape)), bare);
 }
 
 TEST_P(Chooser, EveryHeadSizeHasATileWithAndWithoutOptions) {

@@ -81,7 +81,7 @@ class MenuBackend final : public Backend {
 
 void Menu::add(std::string_view kind, std::string_view suffix, std::size_t kernel, const Tile& tile,
                bool paired) {
-  constexpr TileCosts kUnknown{1e18, 1, 0, 1, 1, 0, 0, 0, 0};
+  constexpr TileCosts kUnknown{1e18, 1, 0, 1, 1, 0, 0, 0, 0, 1, 1};
   const std::string name =
       concat(kind, '-', tile.head_size, '-', tile.rows, 'x', tile.keys, suffix);
   const auto found = std::ranges::find(fitted, name, &NamedCosts::first);

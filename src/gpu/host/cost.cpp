@@ -276,6 +276,8 @@ Paces paces_of(const Config& config, const Candidate& candidate, const BackendCo
   const double loads =
       (candidate.slow_loads ? costs.slow_loads : costs.per_page * tile.keys / page) +
       costs.misaligned * (6 - std::log2(std::gcd(config.head_size, 64)));
+  const double rules =
+      (config.has_softcap ? costs.capped : 1) * (config.has_alibi ? costs.sloped : 1);
   const int parts = head_parts(config, tile) * value_slices(config, tile);
   const double memory = costs.per_megabyte / 1e6 * key_bytes(config) * tile.keys / parts;
   // However quick a lone block's arithmetic, one SM draws only about twice its share of the
@@ -285,7 +287,7 @@ Paces paces_of(const Config& config, const Candidate& candidate, const BackendCo
   return {.teams = single(teams_of(*candidate.variant, multiprocessors)),
           .blocks_per_sm = single(tile.blocks_per_sm),
           .item = single(costs.per_item),
-          .key_tile = single(costs.per_key_tile),
+          .key_tile = single(costs.per_key_tile * rules),
           .resting = single(costs.resting),
           .alone = single(costs.alone),
           .tail = single(backend.tail),

@@ -27,6 +27,9 @@ struct TileCosts {
   double slow_loads;  // if keys are gathered or widened,
   double per_page;    // or else for each page in it;
   double misaligned;  // for each halving, from 128 bytes, of the alignment of rows.
+  // A key tile's arithmetic takes so many times as long:
+  double capped;  // under a soft cap,
+  double sloped;  // and under ALiBi.
 };
 
 using NamedCosts = std::pair<std::string_view, TileCosts>;

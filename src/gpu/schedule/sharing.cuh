@@ -108,7 +108,7 @@ class SharedRuns {
   __device__ void compare_with_leaders() const {
     // A warp takes its sequences one after another, and would wait for the memory each time.
     constexpr int kLines = 8;
-    constexpr int kEntriesInLine = 32;
+    constexpr int kEntriesInLine = kLineBytes / sizeof(int);
     Crew::for_each(kLines * size_, [this](int index) {
       const Outline& own = outlines_[index / kLines];
       const int column = own.begin + index % kLines * kEntriesInLine;

@@ -69,6 +69,13 @@ def test_named_tiles_are_fitted_and_the_rest_is_held(samples):
     assert common == list(tiles.costs(BACKEND))
 
 
+def test_rows_with_each_option_are_drawn_and_judged(samples, capsys):
+    rows = list(itertools.islice(timings.drawn(1000), 300))
+    assert min(sum(row.alibi for row in rows), sum(bool(row.softcap) for row in rows)) > 10
+    fitting.judge(BACKEND, samples)
+    assert f"{BACKEND} all: " in capsys.readouterr().out
+
+
 def test_rows_can_be_drawn_for_one_tile():
     rows = timings.contested(timings.drawn(1000), ["wide-1024-16x16"])
     assert all(row.head_size > 256 for row in itertools.islice(rows, 2))
